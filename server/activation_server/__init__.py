@@ -1,0 +1,10 @@
+"""The server behind the `activation-server` command. Its modules are not a public API.
+
+Data flows one way: `tokens`, `harvest`, `buffer`, `serving`. A stage imports only earlier stages.
+"""
+
+import os
+
+# The libraries read these on import. The second stops a request that `datasets` makes even for local files.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")

@@ -1,0 +1,107 @@
+"""Finds each model and adapter, and pins it to its content, without reading any weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+from activation_server.config import Config, Model
+from activation_server.digests import digest_files
+from activation_server.errors import InputError, one_line
+
+_WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A hub repository at one commit, or a local folder."""
+
+    name: str
+    commit: str | None
+    subfolder: str
+    identity: str
+    """What the fingerprint holds: the commit, or a digest of the folder's settings and weights."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One entry of `models`, resolved."""
+
+    entry: Model
+    base: Snapshot
+    adapter: Snapshot | None
+    architecture: Any
+    """The model's `transformers` config."""
+    trust_remote_code: bool
+
+    @property
+    def label(self) -> str:
+        return self.entry.label
+
+    @property
+    def identity(self) -> str:
+        return self.base.identity + (f"+{self.adapter.identity}" if self.adapter else "")
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        """Keyword arguments for any `from_pretrained(checkpoint.base.name)`."""
+        return {"revision": self.base.commit, "trust_remote_code": self.trust_remote_code}
+
+
+def resolve_checkpoints(config: Config) -> list[Checkpoint]:
+    return [_resolve(entry, config.trust_remote_code) for entry in config.models]
+
+
+def _resolve(entry: Model, trust_remote_code: bool) -> Checkpoint:
+    from transformers import AutoConfig
+
+    base = _snapshot("model", entry.name, entry.revision, "", "config.json")
+    adapter = None
+    if entry.adapter:
+        subfolder = entry.adapter_subfolder or ""
+        adapter = _snapshot("adapter", entry.adapter, entry.adapter_revision, subfolder, "adapter_config.json")
+    try:
+        architecture = AutoConfig.from_pretrained(base.name, revision=base.commit, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model {entry.name!r} runs code of its own. Set trust_remote_code = true if you trust it."
+            ) from error
+        raise InputError(f"the config of model {entry.name!r} cannot be read: {one_line(error)}") from error
+    return Checkpoint(entry, base, adapter, architecture, trust_remote_code)
+
+
+def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settings_file: str) -> Snapshot:
+    if Path(name).expanduser().is_dir():
+        if revision:
+            raise InputError(f"{kind} {name!r} is a local folder, so it has no revision {revision!r}.")
+        return _local_snapshot(kind, Path(name).expanduser(), subfolder, settings_file)
+    try:
+        path = Path(hf_hub_download(name, settings_file, subfolder=subfolder or None, revision=revision))
+    except GatedRepoError as error:
+        raise InputError(
+            f"{kind} {name!r} is gated. Accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise InputError(f"{kind} {name!r} has no revision {revision!r}.") from error
+    except RepositoryNotFoundError as error:
+        raise InputError(
+            f"{kind} {name!r} is neither a folder nor on the Hugging Face Hub. If it is private, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # The hub's errors share no base class.
+        raise InputError(
+            f"{kind} {name!r} is not a folder, and its {settings_file} could not be fetched from the Hugging Face "
+            f"Hub (a gated model needs HF_TOKEN): {one_line(error.__cause__ or error)}"
+        ) from error
+    commit = path.parents[len(Path(subfolder).parts)].name  # The cache's layout is snapshots/<commit>/<file>.
+    return Snapshot(name, commit, subfolder, f"{name}@{commit}" + (f"/{subfolder}" if subfolder else ""))
+
+
+def _local_snapshot(kind: str, root: Path, subfolder: str, settings_file: str) -> Snapshot:
+    folder = root / subfolder
+    if not (folder / settings_file).is_file():
+        raise InputError(f"{kind} folder {str(folder)!r} has no {settings_file}.")
+    weights = sorted(path for pattern in _WEIGHT_PATTERNS for path in folder.glob(pattern))
+    return Snapshot(str(root), None, subfolder, "files:" + digest_files([folder / settings_file, *weights]))

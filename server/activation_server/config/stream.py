@@ -1,0 +1,144 @@
+"""The top-level keys. Each docstring is also its flag's help text."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import platformdirs
+from pydantic import ByteSize, Field, field_validator, model_validator
+
+from activation_server.config.base import Count, Name, Positive, Table, Whole
+from activation_server.config.data import Source
+
+MAX_BATCH_ROWS = 131_072  # Keeps a batch's header under gRPC's default limit of 4 MiB a message.
+
+
+class Model(Table):
+    name: Name
+    """A hub name or a folder."""
+    revision: Name | None = None
+    """A hub branch, tag or commit."""
+    adapter: Name | None = None
+    """A PEFT adapter's hub name or folder."""
+    adapter_revision: Name | None = None
+    adapter_subfolder: Name | None = None
+    device: Name | None = None
+    """Where this model runs, if not on the top-level `device`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _adapter_is_named(self) -> Self:
+        if not self.adapter and (self.adapter_revision or self.adapter_subfolder):
+            raise ValueError("adapter_revision and adapter_subfolder need an adapter")
+        return self
+
+    @property
+    def label(self) -> str:
+        """`name@revision+adapter/subfolder@revision`, with the parts that are set."""
+        parts = {
+            "": self.name + (f"@{self.revision}" if self.revision else ""),
+            "+": self.adapter,
+            "/": self.adapter_subfolder,
+            "@": self.adapter_revision,
+        }
+        return "".join(mark + part for mark, part in parts.items() if part)
+
+
+class Config(Table):
+    models: Annotated[list[Model], Field(min_length=1)]
+    """Hub names or folders."""
+    hook_point: Annotated[list[Name], Field(min_length=1)]
+    """TransformerLens hook names."""
+    data: Annotated[list[Source], Field(min_length=1)]
+    """Files, folders, globs or hub data sets."""
+
+    seq_len: Count = 1024
+    """Tokens in a sequence, BOS included."""
+    batch_size: Annotated[Count, Field(le=MAX_BATCH_ROWS)] = 4096
+    """Rows in a batch, unless a trainer asks for another size."""
+    buffer_mult: Count = 128
+    """The shuffle buffer holds batch_size * buffer_mult rows."""
+    model_batch_size: Count = 4
+    """Sequences in a forward pass. It never changes the order."""
+    seed: Whole = 49
+    """Decides every shuffle."""
+    epochs: Count | Literal["forever"] = 1
+    """Times through the data, or 'forever'."""
+
+    normalize: Literal["mean_norm", "none"] | list[Positive] = "mean_norm"
+    """'mean_norm' (mean row norm sqrt(d_model) at each site), 'none', or one factor per site."""
+    norm_batches: Count = 100
+    """The factors and statistics are estimated on batch_size * norm_batches rows."""
+    center: bool = False
+    """Subtract each row's mean at each site."""
+    skip_positions: Count = 1
+    """How many positions at the start of each sequence are not served."""
+    drop_token_ids: list[Whole] = Field(default_factory=list)
+    """Token ids that are not served."""
+    outlier_ratio: Annotated[Positive, Field(gt=1)] | None = None
+    """Drop rows whose norm at any site passes this many times the site's median."""
+    validation_rows: Whole = 0
+    """Rows in the validation split."""
+    chat_model: Whole | None = None
+    """Which of the models, counting from 0, lends its chat template. By default, the last that has one."""
+
+    device: Name | None = None
+    """Where the models run. By default, the GPU if there is one."""
+    buffer_device: Name | None = None
+    """Where the shuffle buffer lives; 'cpu' is host memory. By default, with the first model."""
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    """The precision of the forward pass. The wire always carries bfloat16."""
+    compile: bool = True
+    """On a GPU, compile the models' blocks."""
+    trust_remote_code: bool = False
+    """Let models run code from their repositories."""
+    state_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("activation-server"))
+    """Where factors and token logs are kept. By default, in the user's cache folder."""
+
+    min_trainers: Count = 1
+    """Hold the start of the stream until this many trainers are connected."""
+    window_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Host memory for each pass's latest rows, as a number or like '4GiB'. By default, one buffer."""
+    max_passes: Count = 2
+    """How many places in the stream can be harvested at once. Each takes a buffer and a window."""
+    stall_timeout: Positive = 30.0
+    """Seconds that a trainer may hold others back without reading."""
+
+    @field_validator("hook_point", mode="before")
+    @classmethod
+    def _from_one_hook(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("state_dir")
+    @classmethod
+    def _expand_home(cls, value: Path) -> Path:
+        return value.expanduser()
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.skip_positions >= self.seq_len:
+            raise ValueError(f"skip_positions = {self.skip_positions} leaves nothing of seq_len = {self.seq_len}")
+        if len(set(self.hook_point)) < len(self.hook_point):
+            raise ValueError(f"hook_point names a hook twice: {self.hook_point}")
+        if isinstance(self.normalize, list) and len(self.normalize) != self.n_sites:
+            raise ValueError(f"normalize lists {len(self.normalize)} factors, but there are {self.n_sites} sites")
+        if self.chat_model is not None and self.chat_model >= len(self.models):
+            raise ValueError(f"chat_model = {self.chat_model}, but the models are 0 to {len(self.models) - 1}")
+        return self
+
+    @property
+    def n_sites(self) -> int:
+        return len(self.models) * len(self.hook_point)
+
+    @property
+    def capacity(self) -> int:
+        """The shuffle buffer's nominal size in rows."""
+        return self.batch_size * self.buffer_mult
+
+    @property
+    def rows_per_sequence(self) -> int:
+        """The most rows that one sequence can give."""
+        return self.seq_len - self.skip_positions

@@ -1,0 +1,29 @@
+"""Short names for content, which depend on neither path nor time."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+_BLOCK_BYTES = 64 << 10
+_BLOCKS = 256
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """Identifies files, in the order given, by size and content: all of it up to 16 MiB, else 256 spread blocks."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            if size <= _BLOCKS * _BLOCK_BYTES:
+                digest.update(file.read())
+                continue
+            for block in range(_BLOCKS):
+                file.seek(block * (size - _BLOCK_BYTES) // (_BLOCKS - 1))
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:24]
+
+
+def digest_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

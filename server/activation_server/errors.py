@@ -1,0 +1,10 @@
+"""Failures that are the input's fault and not the program's."""
+
+
+class InputError(Exception):
+    """A fault in the config, models or data. The command prints its message as one line, with no traceback."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, made fit to quote inside one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,60 @@
+"""Tiny random models and tokenizers, saved as `from_pretrained` expects."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+PAD, EOS, BOS = 0, 1, 2
+VOCAB_SIZE = 259
+D_MODEL = 32
+N_BLOCKS = 4
+
+_ROTARY = {
+    "hidden_size": D_MODEL,
+    "intermediate_size": 64,
+    "num_hidden_layers": N_BLOCKS,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+}
+_GROUPED = {**_ROTARY, "num_key_value_heads": 2, "head_dim": 16}
+ARCHITECTURES = {
+    "llama": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": 8},
+    "qwen2": {**_GROUPED, "head_dim": 8},
+    "qwen3": _GROUPED,
+    "gemma2": {**_GROUPED, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gpt_neox": _ROTARY,
+    "gpt2": {"n_embd": D_MODEL, "n_layer": N_BLOCKS, "n_head": 4, "n_positions": 256},
+    "phi": _ROTARY,
+}
+
+
+def byte_tokenizer(**special):
+    """One token a byte, after ids 0 to 2, which are `<pad>`, `<eos>` and `<bos>`."""
+    words = ["<pad>", "<eos>", "<bos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    special = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>", **special}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+
+
+def random_model(architecture="llama", seed=0, **overrides):
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "pad_token_id": PAD,
+        "eos_token_id": EOS,
+        "bos_token_id": BOS,
+        "initializer_range": 0.2,  # Ten times the usual, so that attention is far from uniform.
+        **ARCHITECTURES[architecture],
+        **overrides,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(architecture, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def save_model(folder, model=None, tokenizer=None):
+    (model or random_model()).save_pretrained(folder)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return str(folder)
