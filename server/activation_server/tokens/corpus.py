@@ -1,0 +1,117 @@
+"""Opens the data: one epoch of training sequences, the validation split, and what decides them both.
+
+sources -> documents in a seeded order -> cutting -> mixing -> log -> Corpus.train
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from activation_server.config import Config
+from activation_server.digests import digest_json
+from activation_server.errors import InputError
+from activation_server.tokens.cutting import Cutter
+from activation_server.tokens.direct import DirectSequences, pieces_per_row
+from activation_server.tokens.documents import Documents
+from activation_server.tokens.log import TokenLog
+from activation_server.tokens.logged import LoggedSequences
+from activation_server.tokens.mixing import Lane, Mixer, order_key, shares
+from activation_server.tokens.sequence import Sequences
+from activation_server.tokens.sources import open_source
+from activation_server.tokens.tables import Rows
+from activation_server.tokens.validation import hold_out, interleave
+from activation_server.tokens.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+TOKEN_ORDER_VERSION = 1
+"""Raise it with any change to which sequences a config gives, their order, or their masks."""
+
+_READING_KEYS = {"repeat", "column", "streaming", "separator", "sample_by"}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: DirectSequences | LoggedSequences
+    """One epoch. A row's sequence id is an index into it."""
+    validation: Sequences
+    fingerprint: dict[str, Any]
+
+    def counts(self) -> dict[str, int]:
+        """Skipped documents and unserved tokens in the training data read so far, by cause."""
+        return self.train.counts()
+
+    def close(self) -> None:
+        self.train.close()
+
+
+def open_corpus(config: Config, vocabulary: Vocabulary) -> Corpus:
+    _check(config, vocabulary)
+    cutters = [Cutter(config, vocabulary, source) for source in config.data]
+    training = [open_source(source) for source in config.data]
+    own_splits = {
+        index: open_source(source, validation=True)
+        for index, source in enumerate(config.data)
+        if source.validation_split and config.validation_rows
+    }
+    fingerprint = _fingerprint(config, vocabulary, training, own_splits)
+
+    mix = shares([source.weight for source in config.data])
+    held = [
+        hold_out(own_splits.get(index, training[index]), cutters[index], order_key(config.seed, index, 0), quota)
+        for index, share in enumerate(mix)
+        if (quota := math.ceil(share * config.validation_rows))
+    ]
+
+    train: DirectSequences | LoggedSequences
+    [first, *others] = training
+    if not others and isinstance(first, Rows) and (pieces := pieces_per_row(first, cutters[0])):
+        rows_held = held[0].documents if held and not own_splits else 0
+        train = DirectSequences(first, cutters[0], order_key(config.seed, 0, 0), pieces, rows_held)
+    else:
+        digests = {digest for part in held for digest in part.digests}
+        lanes = [Lane(training[index], cutters[index], config.seed, index, digests) for index in range(len(training))]
+        log = TokenLog(config.state_dir / "tokens" / digest_json(fingerprint), [source.path for source in config.data])
+        logger.info("Token log: %r, with %d sequences so far.", str(log.folder), log.length)
+        train = LoggedSequences(Mixer(lanes), log, config.seq_len)
+        try:
+            train.count(len(lanes))  # The mix opens with one sequence of each source.
+        except BaseException:
+            train.close()
+            raise
+    if others:
+        enders = " or ".join(repr(source.path) for source in config.data if not source.repeat)
+        logger.info("The epoch ends when %s runs out; what is left of the other sources is not read.", enders)
+    return Corpus(train, interleave(held, mix), fingerprint)
+
+
+def _check(config: Config, vocabulary: Vocabulary) -> None:
+    if all(source.repeat for source in config.data):
+        raise InputError(
+            "every [[data]] table has repeat = true, so an epoch would never end. "
+            'Take it off one of them, and set epochs = "forever" for an endless stream.'
+        )
+    if unknown := [token for token in config.drop_token_ids if token >= vocabulary.size]:
+        raise InputError(f"drop_token_ids lists {unknown[0]}, but the models' ids are 0 to {vocabulary.size - 1}.")
+    for source in config.data:
+        vocabulary.check_source(source, config.trust_remote_code)
+
+
+def _fingerprint(
+    config: Config, vocabulary: Vocabulary, training: list[Documents], own_splits: dict[int, Documents]
+) -> dict[str, Any]:
+    fields = {
+        "token_order_version": TOKEN_ORDER_VERSION,
+        **vocabulary.fingerprint(),
+        **config.model_dump(include={"seq_len", "seed", "skip_positions", "validation_rows"}),
+        "drop_token_ids": sorted(set(config.drop_token_ids)),
+    }
+    for index, source in enumerate(config.data):
+        # Defaults are left out, so that a key added in a later release does not void saved positions.
+        own = {"content": training[index].identity, "weight": source.weight}
+        own |= source.model_dump(include=_READING_KEYS, exclude_defaults=True)
+        if index in own_splits:
+            own["validation_content"] = own_splits[index].identity
+        fields |= {f"data[{index}].{name}": value for name, value in own.items()}
+    return fields

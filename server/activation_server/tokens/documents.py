@@ -1,0 +1,130 @@
+"""What every kind of source gives: documents, in a seeded order that can be taken up part way."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from activation_server.errors import InputError
+
+ATTENTION_COLUMN = "attention_mask"
+_LIST_COLUMNS = ("input_ids", "tokens", "token_ids", "messages", "conversation", "conversations")
+_USUAL_COLUMNS = ("text", "content", *_LIST_COLUMNS)
+
+Cursor = tuple[int, int, int]
+"""A place in a source's order. Only the source knows what the numbers mean."""
+START: Cursor = (0, 0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    value: str | list[dict[str, Any]] | np.ndarray | None
+    """Text, a conversation or token ids. None if it is empty."""
+    where: str
+    """Its file and line, or its row, for messages."""
+    padding: int | None = None
+    """How many ids its attention mask removed, if it had one."""
+
+    @property
+    def size(self) -> int:
+        """Roughly its bytes, by a rule that must not change: it decides what is shuffled together."""
+        if isinstance(self.value, list):
+            return sum(16 + len(str(message.get("content"))) for message in self.value)
+        if isinstance(self.value, np.ndarray):
+            return 4 * len(self.value)
+        return len(self.value or "")
+
+    def digest(self) -> bytes:
+        if isinstance(self.value, np.ndarray):
+            content = self.value.astype("<i8").tobytes()
+        elif isinstance(self.value, list):
+            content = json.dumps([(turn.get("role"), turn.get("content")) for turn in self.value], default=str).encode()
+        else:
+            content = (self.value or "").encode(errors="surrogatepass")
+        return hashlib.sha256(content).digest()
+
+
+EMPTY = Document(None, "")
+
+
+class Documents(Protocol):
+    identity: str
+    """Names the content, for the fingerprint."""
+
+    def shuffled(self, key: int, start: Cursor) -> Iterator[tuple[Document, Cursor]]:
+        """Every document from `start` on, each with the cursor that follows it."""
+
+
+def matching_columns(names: Sequence[str], wanted: str | None) -> list[str]:
+    if wanted is not None and wanted in names:
+        return [name for name in names if name == wanted]
+    accepted = _USUAL_COLUMNS if wanted is None else (_plain(wanted),)
+    return [name for name in names if _plain(name) in accepted]
+
+
+def find_column(names: Sequence[str], wanted: str | None, where: str, advice: str = "") -> str:
+    found = matching_columns(names, wanted)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        problem = f"could be read from any of the columns {found}"
+    elif wanted is None:
+        problem = f"has none of the usual columns ({', '.join(_USUAL_COLUMNS)})"
+    else:
+        problem = f"has no column {wanted!r}"
+    listed = [name[:60] for name in names[:40]]
+    raise InputError(f"{where} {problem}. Its columns are {listed}: set column to one.{'' if found else advice}")
+
+
+def make_document(value: object, column: str, where: str, attention: object = None) -> Document:
+    """Tells a cell's kind by its type."""
+    if value is None:
+        return EMPTY
+    if isinstance(value, str):
+        if not value.strip():
+            return EMPTY
+        if _plain(column) in _LIST_COLUMNS:
+            raise InputError(
+                f"{where} has the text {value[:40]!r} in column {column!r}, where a list belongs. "
+                "Save lists as JSON Lines or Parquet, or rename a column of text to 'text'."
+            )
+        return Document(value, where)
+    if isinstance(value, list | np.ndarray):
+        if not len(value):
+            return EMPTY
+        if all(isinstance(item, dict) for item in value):
+            return Document(list(value), where)
+        if _is_ids(value):
+            return _token_row(np.asarray(value), attention, where)
+    raise InputError(
+        f"{where} has {repr(value)[:60]} in column {column!r}, which is not text, a list of whole token ids or "
+        "a list of messages. Correct it, or set column to another."
+    )
+
+
+def _is_ids(value: list[Any] | np.ndarray) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "iu"
+    return set(map(type, value)) == {int}
+
+
+def _token_row(ids: np.ndarray, attention: object, where: str) -> Document:
+    if attention is None:
+        return Document(ids, where)
+    if not isinstance(attention, list | np.ndarray) or len(attention) != len(ids) or not _is_mask(attention):
+        raise InputError(f"{where} has {len(ids)} token ids, but its {ATTENTION_COLUMN} is not as many 0s and 1s.")
+    attended = ids[np.asarray(attention, dtype=bool)]
+    return Document(attended, where, padding=len(ids) - len(attended))
+
+
+def _is_mask(values: list[Any] | np.ndarray) -> bool:
+    if isinstance(values, np.ndarray):
+        return bool(((values == 0) | (values == 1)).all())
+    return values.count(0) + values.count(1) == len(values)
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()

@@ -1,0 +1,138 @@
+"""Hub data sets and `save_to_disk` folders. Only this module imports `datasets`, and only when it is needed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from activation_server.config import Source
+from activation_server.errors import InputError, one_line
+from activation_server.tokens.documents import ATTENTION_COLUMN, Document, Documents, find_column, make_document
+from activation_server.tokens.formats import FORMATS, DataFile, arrow_cell, suffix_of
+from activation_server.tokens.streamed import StreamedFiles
+from activation_server.tokens.tables import Rows
+
+# Settings in a data set's card that change what its files mean, and that only `datasets` itself applies.
+_CARD_SETTINGS = (
+    *("field", "filters", "columns", "encoding", "keep_linebreaks"),
+    *("header", "names", "column_names", "skiprows", "quoting", "quotechar", "escapechar", "comment"),
+)
+
+
+class ArrowRows(Rows):
+    """A memory-mapped `datasets.Dataset`."""
+
+    def __init__(self, dataset: Any, source: Source, identity: str) -> None:
+        import pyarrow
+
+        self.identity = identity
+        self.size = len(dataset)
+        self._label = source.label
+        self._name = find_column(dataset.column_names, source.column, source.label)
+        self._dataset = dataset.with_format(None).select_columns([self._name])
+        self._column = dataset.data.column(self._name)
+        self._attention = dataset.data.column(ATTENTION_COLUMN) if ATTENTION_COLUMN in dataset.column_names else None
+        items = getattr(self._column.type, "value_type", None)
+        self._holds_ids = items is not None and pyarrow.types.is_integer(items)
+
+    def row(self, index: int) -> Document:
+        # Going through the Dataset decodes its features, but would turn ids into Python integers one by one.
+        value = arrow_cell(self._column[index]) if self._holds_ids else self._dataset[index][self._name]
+        attention = None if self._attention is None else arrow_cell(self._attention[index])
+        return make_document(value, self._name, f"{self._label}, row {index},", attention)
+
+    def widths(self) -> tuple[int, int] | None:
+        import pyarrow.compute
+
+        if not self._holds_ids or self._column.null_count or not self.size:
+            return None
+        lengths = pyarrow.compute.min_max(pyarrow.compute.list_value_length(self._column))
+        return lengths["min"].as_py(), lengths["max"].as_py()
+
+
+def is_saved_dataset(path: Path) -> bool:
+    single = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return single or (path / "dataset_dict.json").is_file()
+
+
+def load_saved(source: Source, path: Path, split: str | None) -> tuple[Any, list[Path]]:
+    """One split of a `save_to_disk` folder, and its files."""
+    datasets = _import_datasets(source)
+    with _explained(f"{source.label} cannot be read as a save_to_disk folder"):
+        dataset = datasets.load_from_disk(str(path.absolute()), keep_in_memory=False)
+    if isinstance(dataset, datasets.DatasetDict):
+        dataset = dataset[_choose_split(source, split, list(dataset))]
+    elif split not in (None, "train"):
+        raise InputError(f"{source.label} was saved without splits, so it has no split {split!r}.")
+    return dataset, [Path(file["filename"]) for file in dataset.cache_files]
+
+
+def open_hub(source: Source, split: str | None) -> Documents:
+    """`datasets` finds the files of the subset and split at one commit. Streaming them is left to our own readers,
+    whose order no library version can change, and which can start at any file."""
+    datasets = _import_datasets(source)
+    with _explained(
+        f"{source.label} is not a local path, and cannot be opened on the Hugging Face Hub "
+        "(a gated or private data set needs HF_TOKEN)"
+    ):
+        builder = datasets.load_dataset_builder(source.path, source.subset, revision=source.revision)
+    if builder.repo_id is None:
+        raise InputError(f"{source.label} is neither a local path nor a data set on the Hugging Face Hub.")
+    identity = f"{source.path}@{builder.hash}/{builder.config.name}"
+    if not source.streaming:
+        with _explained(f"{source.label} cannot be downloaded"):
+            builder.download_and_prepare()
+            splits = builder.as_dataset()
+        split = _choose_split(source, split, list(splits))
+        return ArrowRows(splits[split], source, f"{identity}/{split}")
+
+    if not builder.config.data_files:  # Offline, `datasets` falls back on a copy that it downloaded earlier.
+        raise InputError(f"{source.label} cannot be reached. To read the downloaded copy, set streaming = false.")
+    split = _choose_split(source, split, list(builder.config.data_files))
+    urls = sorted(builder.config.data_files[split])
+    card = _card_settings(builder.config)
+    formats = [FORMATS.get(suffix_of(url), "tensor") for url in urls]
+    if obstacles := [name for name in _CARD_SETTINGS if name in card] or (["file format"] * ("tensor" in formats)):
+        raise InputError(f"{source.label} cannot be streamed, because of its {obstacles[0]}. Set streaming = false.")
+    source = source.model_copy(
+        update={
+            "separator": source.separator or card.get("delimiter") or card.get("sep"),
+            "sample_by": source.sample_by or card.get("sample_by"),
+        }
+    )
+    files = [DataFile(url, kind, source) for url, kind in zip(urls, formats, strict=True)]
+    return StreamedFiles(files, f"{identity}/{split}")
+
+
+def _card_settings(config: Any) -> dict[str, Any]:
+    defaults = type(config)()
+    names = (*_CARD_SETTINGS, "delimiter", "sep", "sample_by")
+    return {name: getattr(config, name) for name in names if getattr(config, name, 0) != getattr(defaults, name, 0)}
+
+
+def _choose_split(source: Source, split: str | None, splits: list[Any]) -> str:
+    split = split or "train"
+    names = [str(name) for name in splits]
+    if split not in names:
+        raise InputError(f"{source.label} has no split {split!r}. Its splits are {names}.")
+    return split
+
+
+def _import_datasets(source: Source) -> Any:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Else each load reports to a counter. Read on import.
+    try:
+        import datasets
+    except ImportError as error:
+        raise InputError(
+            f"{source.label} is not a plain local file, so it needs the datasets package: pip install datasets"
+        ) from error
+    return datasets
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The errors of datasets, pyarrow and the hub share no base class.
+        raise InputError(f"{problem}: {one_line(error)}") from error

@@ -1,0 +1,67 @@
+"""Shuffles files that can only be read from front to back."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+from activation_server.randomness import derive_key, permutation
+from activation_server.tokens.documents import EMPTY, Cursor, Document
+from activation_server.tokens.formats import DataFile
+
+# The shuffle buffer's bounds. Changing either changes the order.
+BUFFER_BYTES = 16 << 20
+BUFFER_DOCUMENTS = 65_536
+
+
+class StreamedFiles:
+    """Reads the files in a seeded order into a buffer, which is permuted and emptied whenever it is full.
+
+    Nothing stays behind in the buffer, so three numbers name any place: the file and the row at which a fill began,
+    and how much of that fill has been taken.
+    """
+
+    def __init__(self, files: list[DataFile], identity: str) -> None:
+        self._files = files
+        self.identity = identity
+
+    def shuffled(self, key: int, start: Cursor) -> Iterator[tuple[Document, Cursor]]:
+        file, row, taken = start
+        with closing(self._read(key, file, row)) as documents:
+            while True:
+                buffer, empty, following = _fill(documents)
+                if following is None:
+                    return
+                # Empty documents take no part in the order, so blank lines in a file do not change it.
+                order = permutation(derive_key(key, "buffer", _content_key(buffer)), len(buffer)).tolist()
+                for place in range(taken, empty + len(buffer)):
+                    yield EMPTY if place < empty else buffer[order[place - empty]], (file, row, place + 1)
+                (file, row), taken = following, 0
+                buffer.clear()
+
+    def _read(self, key: int, first: int, skip: int) -> Generator[tuple[Document, tuple[int, int]], None, None]:
+        order = permutation(derive_key(key, "files"), len(self._files)).tolist()
+        for place in range(first, len(order)):
+            documents = self._files[order[place]].read(derive_key(key, "file", place), skip)
+            for row, document in enumerate(documents, skip + 1):
+                yield document, (place, row)
+            skip = 0
+
+
+def _fill(documents: Iterator[tuple[Document, tuple[int, int]]]) -> tuple[list[Document], int, tuple[int, int] | None]:
+    """The documents of one fill, how many empty ones it passed, and where the next begins (None at the end)."""
+    buffer: list[Document] = []
+    size = empty = 0
+    following = None
+    for document, following in documents:  # noqa: B007
+        if document is EMPTY:
+            empty += 1
+            continue
+        buffer.append(document)
+        size += document.size
+        if size >= BUFFER_BYTES or len(buffer) >= BUFFER_DOCUMENTS:
+            break
+    return buffer, empty, following
+
+
+def _content_key(buffer: list[Document]) -> str:
+    """Gives each fill a permutation of its own. Its row number would too, but that counts blank lines."""
+    return buffer[0].digest().hex() if buffer else ""

@@ -1,0 +1,84 @@
+"""Sets the validation split aside, before any training sequence is made."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from activation_server.errors import InputError
+from activation_server.randomness import derive_key, permutation
+from activation_server.tokens.cutting import NO_IDS, Cutter, Piece
+from activation_server.tokens.documents import START, Documents
+from activation_server.tokens.mixing import furthest_behind
+from activation_server.tokens.sequence import TokenSequence
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    sequences: list[TokenSequence]
+    digests: set[bytes]
+    """Of the documents used. Training skips every copy of them, in every source."""
+    documents: int
+    """How many were read from the front of the order."""
+
+
+class SequenceList:
+    def __init__(self, sequences: list[TokenSequence]) -> None:
+        self._sequences = sequences
+
+    def count(self, limit: int) -> int:
+        return min(limit, len(self._sequences))
+
+    def get(self, index: int) -> TokenSequence:
+        if index < 0:
+            raise IndexError(f"there is no sequence {index}")
+        return self._sequences[index]
+
+
+def hold_out(documents: Documents, cutter: Cutter, key: int, quota: int) -> HeldOut:
+    """Takes whole documents from the front of the order until they have `quota` kept tokens."""
+    sequences: list[TokenSequence] = []
+    digests = set()
+    tail, kept = NO_IDS, 0
+
+    def masked(pieces: list[Piece]) -> list[TokenSequence]:
+        return [sequence for piece in pieces if (sequence := cutter.mask(piece, Counter())).keep.any()]
+
+    for read, (document, _) in enumerate(documents.shuffled(key, START), 1):
+        digests.add(document.digest())
+        pieces, tail = cutter.cut([document], tail, Counter())
+        finished, last = masked(pieces), masked(cutter.finish(tail))
+        sequences += finished
+        kept += _kept(finished)
+        if kept + _kept(last) >= quota:
+            return HeldOut(_sample(sequences + last, key, quota), digests, read)
+    raise InputError(
+        f"{cutter.source.label} must give {quota} of the validation_rows, but has only "
+        f"{kept + _kept(masked(cutter.finish(tail)))} tokens to serve"
+        + (f" in split {cutter.source.validation_split!r}" if cutter.source.validation_split else "")
+        + ". Lower validation_rows, or add data."
+    )
+
+
+def interleave(parts: list[HeldOut], shares: list[float]) -> SequenceList:
+    """Orders the sources' sequences so that any first part of the list has the mix too."""
+    waiting = [part.sequences[::-1] for part in parts]
+    kept = [0] * len(parts)
+    merged = []
+    while left := [index for index, sequences in enumerate(waiting) if sequences]:
+        behind = furthest_behind(kept, shares)
+        index = behind if behind in left else left[0]
+        merged.append(waiting[index].pop())
+        kept[index] += _kept(merged[-1:])
+    return SequenceList(merged)
+
+
+def _sample(sequences: list[TokenSequence], key: int, quota: int) -> list[TokenSequence]:
+    """A long last document may have given far more than the quota, which would tilt the mix."""
+    shuffled = [sequences[index] for index in permutation(derive_key(key, "validation"), len(sequences))]
+    totals = np.cumsum([_kept([sequence]) for sequence in shuffled])
+    return shuffled[: np.searchsorted(totals, quota) + 1]
+
+
+def _kept(sequences: list[TokenSequence]) -> int:
+    return sum(int(np.count_nonzero(sequence.keep)) for sequence in sequences)
