@@ -1,0 +1,285 @@
+"""The class that trainers use."""
+
+import contextlib
+import copy
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+
+from activation_client import forks, ring
+from activation_client.endpoint import Endpoint
+from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
+from activation_client.info import Info, describe, pick_sites
+from activation_client.landing import landing_for, resolve_device
+from activation_client.options import subscription, whole_number
+from activation_client.patience import log
+from activation_client.reader import Arrival, Reader
+from activation_client.state import State
+from activation_client.v1 import activations_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows and where they came from, all on the client's device."""
+
+    acts: torch.Tensor
+    """[batch, sites, d_model]"""
+    token_ids: torch.Tensor
+    """int64 [batch], as are the next two."""
+    sequence: torch.Tensor
+    """For `BufferClient.sequence`. A sequence has the same id in every epoch."""
+    position: torch.Tensor
+    """The token's index in its sequence."""
+
+
+@dataclass(frozen=True)
+class TracedSequence:
+    token_ids: list[int]
+    tokens: list[str]
+    text: str
+    source: str
+
+
+class BufferClient:
+    """One trainer's place in a server's stream. It connects on first use, and reconnects by itself.
+
+    Use it from one thread at a time.
+
+    Args:
+        address: `HOST:PORT`.
+        dtype: Of the activations. `torch.bfloat16` returns what was sent.
+        device: By default, the accelerator that is current at the first batch, or else the CPU.
+        batch_size: For this rank. By default, the server's.
+        max_rows: End before the rows returned, to all ranks and before a loaded state too, would pass this.
+        name: The label in `activation-server status`.
+        sites: A list picks and orders sites. An int gives `[batch, d_model]`.
+        normalize: False undoes the server's factors, to within bfloat16 rounding.
+        rank, world_size: Take slice `rank` of each global batch of `world_size * batch_size` rows.
+        start: "live" (the default for a lone rank) joins running trainers, if any. Or "beginning".
+        on_gap: "wait" never skips. "skip" never holds others back, and counts in `skipped_rows`.
+        split: "train" or "validation".
+        timeout: Seconds with no batch and no reported progress or hold, before `StreamTimeoutError`.
+        token: By default, `$ACTIVATION_TOKEN`.
+        tls: True to trust the public authorities, or the path of a PEM certificate to trust.
+        shared_memory: False sends the payload over gRPC even on the server's own host.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+        batch_size: int | None = None,
+        max_rows: int | None = None,
+        name: str | None = None,
+        sites: int | Sequence[int] | None = None,
+        normalize: bool = True,
+        rank: int = 0,
+        world_size: int = 1,
+        start: Literal["live", "beginning"] | None = None,
+        on_gap: Literal["wait", "skip"] = "wait",
+        split: Literal["train", "validation"] = "train",
+        timeout: float = 300.0,
+        token: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+        shared_memory: bool = True,
+    ) -> None:
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise RequestError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        self._endpoint = Endpoint(address, token, tls)
+        self._one_site = sites is not None and np.ndim(sites) == 0
+        self._subscribe = subscription(
+            name=name,
+            split=split,
+            batch_size=batch_size,
+            sites=None if sites is None else np.atleast_1d(sites).tolist(),
+            rank=rank,
+            world_size=world_size,
+            start=start,
+            on_gap=on_gap,
+            wants_ring=shared_memory and ring.AVAILABLE,
+        )
+        self._dtype = dtype
+        self._device = device
+        self._normalize = normalize
+        self._max_rows = None if max_rows is None else whole_number("max_rows", max_rows, 0, 2**63)
+        self._timeout = timeout
+        self._state = State(split)
+        self._info: Info | None = None
+        self._reader: Reader | None = None
+        self._stop_reader: Callable[[], object] | None = None
+        self._closed = False
+
+    def next(self) -> torch.Tensor:
+        """A fresh `[batch, sites, d_model]` tensor. Raises `EndOfStream` after the last."""
+        arrival, waited = self._wait()
+        acts = self._activations(arrival)
+        self._advance(arrival, waited)
+        return acts
+
+    def next_batch(self) -> Batch:
+        """Like `next`, with each row's token and origin."""
+        arrival, waited = self._wait()
+        acts, header = self._activations(arrival), arrival.header
+        columns = [(header.token_ids, "<i4"), (header.sequences, "<i8"), (header.positions, "<i4")]
+        labels = torch.from_numpy(np.stack([np.frombuffer(data, layout) for data, layout in columns]))
+        batch = Batch(acts, *labels.to(acts.device, non_blocking=True))
+        self._advance(arrival, waited)
+        return batch
+
+    @property
+    def info(self) -> Info:
+        if self._info is None:
+            request = pb.GetInfoRequest(expected=self._state.identity)
+            info = self._endpoint.call("GetInfo", request, pb.GetInfoResponse, self._timeout).info
+            self._info = describe(info, list(self._subscribe.sites), self._subscribe.batch_size, self._normalize)
+            self._subscribe.batch_size = self._info.batch_size
+            if self._state.identity is None:
+                self._restart_at(replace(self._state, identity=info.identity))
+        return self._info
+
+    @property
+    def normalisation_factor(self) -> torch.Tensor:
+        """float32 `[sites]`, on the CPU: what the server multiplies each site's activations by."""
+        return torch.tensor(self.info.factors, dtype=torch.float32, device="cpu")
+
+    @property
+    def skipped_rows(self) -> int:
+        """Rows passed over because of `on_gap="skip"`."""
+        return self._state.skipped_rows
+
+    def sequence(self, id: int | torch.Tensor) -> TracedSequence:
+        """The tokens, text and source behind a value of `Batch.sequence`."""
+        request = pb.GetSequenceRequest(expected=self._state.identity, sequence=whole_number("id", id, 0, 2**63 - 1))
+        found = self._endpoint.call("GetSequence", request, pb.GetSequenceResponse, self._timeout)
+        return TracedSequence(list(found.token_ids), list(found.tokens), found.text, found.source)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch returned. Small and JSON-safe, and the same on every rank."""
+        return self._state.to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues there, with any batch size and world size. The server checks it at the next use."""
+        loaded = State.from_dict(state)
+        if loaded.split != self._state.split:
+            raise StateMismatchError(f"The state is of split {loaded.split!r}, not {self._state.split!r}.")
+        self._info = None
+        self._restart_at(loaded)
+
+    def close(self) -> None:
+        """Leaves the stream, so that no other trainer waits for this one. `state_dict` still works."""
+        self._closed = True
+        self._restart_at(self._state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        """The training stream goes on from where it is. The validation split starts again."""
+        if self._state.split == "train":
+            return self
+        self._restart_at(State("validation", identity=self._state.identity))
+        return self._remaining_batches()
+
+    def __next__(self) -> torch.Tensor:
+        try:
+            return self.next()
+        except EndOfStream:
+            raise StopIteration from None
+
+    def __len__(self) -> int:
+        """The number of validation batches."""
+        if self._state.split == "train":
+            raise TypeError("The training stream has no len(). Only split='validation' has.")
+        rows = self.info.validation_rows
+        rows = rows if self._max_rows is None else min(rows, self._max_rows)
+        return rows // (self.info.batch_size * self._subscribe.world_size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _remaining_batches(self) -> Iterator[torch.Tensor]:
+        with contextlib.suppress(EndOfStream):
+            while True:
+                yield self.next()
+
+    def _wait(self) -> tuple[Arrival, float]:
+        forks.refuse_if_inherited()
+        began = time.monotonic()
+        reader = self._reader or self._start_reader()
+        try:
+            return reader.peek(self._timeout), time.monotonic() - began
+        except (EndOfStream, StreamTimeoutError):
+            raise
+        except ActivationError:
+            self._restart_at(self._state)  # So that the next call tries again, perhaps with a mended server.
+            raise
+
+    def _start_reader(self) -> Reader:
+        if self._closed:
+            raise ActivationError("The client is closed.")
+        worker = torch.utils.data.get_worker_info()
+        if worker and worker.num_workers > self._subscribe.world_size:
+            raise RequestError(
+                f"Each of the DataLoader's {worker.num_workers} workers would read the same rows. Use num_workers=0: "
+                "the client already prefetches."
+            )
+        self._restart_at(self._state)
+        subscribe = copy.deepcopy(self._subscribe)
+        subscribe.MergeFrom(pb.Subscribe(start=self._state.position, expected=self._state.identity))
+        self._device = resolve_device(self._device)
+        rows_wanted = None if self._max_rows is None else self._max_rows - self._state.rows
+        forks.before_channel()
+        self._reader = Reader(self._endpoint, subscribe, landing_for(self._device), rows_wanted)
+        self._stop_reader = weakref.finalize(self, self._reader.stop)  # Also runs at exit.
+        return self._reader
+
+    def _restart_at(self, state: State) -> None:
+        if self._stop_reader:
+            self._stop_reader()
+        self._reader, self._state = None, state
+
+    def _activations(self, arrival: Arrival) -> torch.Tensor:
+        acts = arrival.payload().view(torch.bfloat16).view(arrival.header.rows, -1, arrival.info.d_model)
+        acts = acts.to(self._device)
+        if not self._normalize:
+            factors = torch.tensor(list(arrival.info.identity.factors), dtype=torch.float32, device="cpu")
+            factors = factors[pick_sites(arrival.info, list(self._subscribe.sites)), None]
+            acts = acts / factors.to(self._device, non_blocking=True)
+        acts = acts.to(self._dtype)
+        return acts[:, 0] if self._one_site else acts
+
+    def _advance(self, arrival: Arrival, waited: float) -> None:
+        """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""
+        header, state = arrival.header, self._state
+        if state.position is None and header.start.row:
+            log.warning(
+                "Joined running trainers, and so missed the stream's first %s rows. For all of them, pass "
+                "start='beginning', or start the server with --min-trainers.",
+                f"{header.start.row:,}",
+            )
+        self._subscribe.batch_size = header.rows
+        advanced = State(
+            state.split,
+            position=header.end,
+            identity=arrival.info.identity if state.identity is None else state.identity,
+            rows=state.rows + header.rows * self._subscribe.world_size,
+            skipped_rows=state.skipped_rows + header.skipped_rows,
+        )
+        # If Ctrl-C lands in between, there is no reader, and the next call starts one from whichever state is set.
+        reader, self._reader = self._reader, None
+        assert reader is not None
+        reader.pop(waited)
+        self._state, self._reader = advanced, reader

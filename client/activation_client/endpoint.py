@@ -1,0 +1,101 @@
+"""How to reach a server, and what its refusals mean."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from activation_client import forks, wire
+from activation_client.errors import AuthenticationError, RequestError, ServerError, StateMismatchError
+from activation_client.patience import Patience
+
+Response = TypeVar("Response", bound=Message)
+
+RETRY_SECONDS = 0.2
+
+_OPTIONS = [
+    *wire.KEEPALIVE_OPTIONS,
+    ("grpc.enable_http_proxy", 0),  # http_proxy would divert even loopback.
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits an old one's growing backoff.
+    ("grpc.min_reconnect_backoff_ms", 3000),  # Despite its name, the time limit of one attempt to connect.
+    ("grpc.max_receive_message_length", 2**31 - 1),
+]
+
+_REFUSALS = {
+    grpc.StatusCode.INVALID_ARGUMENT: RequestError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: RequestError,
+    grpc.StatusCode.FAILED_PRECONDITION: StateMismatchError,
+    grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
+    grpc.StatusCode.ABORTED: ServerError,
+    grpc.StatusCode.UNIMPLEMENTED: ServerError,
+}
+
+
+def read_token(token: str | None = None) -> str | None:
+    """The given token or else $ACTIVATION_TOKEN. An empty one is none."""
+    token = (os.environ.get("ACTIVATION_TOKEN", "") if token is None else token).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise RequestError("The token (ACTIVATION_TOKEN) must be printable ASCII, because it travels in a header.")
+    return token or None
+
+
+class Endpoint:
+    def __init__(self, address: str, token: str | None, tls: bool | str | os.PathLike[str]) -> None:
+        if not isinstance(address, str) or not address or address.startswith(("http://", "https://", "grpc://")):
+            raise RequestError(f"The address must be HOST:PORT, not {address!r}.")
+        self.address = address
+        token = read_token(token)
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._tls = bool(tls)
+        self._authority = None if isinstance(tls, bool) or tls is None else _read_certificate(Path(tls))
+
+    def open_channel(self) -> grpc.Channel:
+        """Every attempt gets a new channel, so that no backoff builds up while a server is down."""
+        forks.before_channel()
+        if self._tls:
+            channel = grpc.secure_channel(self.address, grpc.ssl_channel_credentials(self._authority), _OPTIONS)
+        else:
+            channel = grpc.insecure_channel(self.address, _OPTIONS)
+        return forks.leak_in_children(channel)
+
+    def call_once(self, method: str, request: Message, response_type: type[Response], timeout: float) -> Response:
+        with self.open_channel() as channel:
+            call: Any = channel.unary_unary(f"/{wire.SERVICE}/{method}")
+            reply = call(request.SerializeToString(), timeout=timeout, metadata=self.metadata)
+        return response_type.FromString(reply)
+
+    def call(self, method: str, request: Message, response_type: type[Response], timeout: float) -> Response:
+        """Tries until the server answers, and for as long as it answers that it is still getting ready."""
+        patience = Patience(self.address, timeout)
+        while True:
+            try:
+                response = self.call_once(method, request, response_type, min(timeout, 86_400))
+            except grpc.RpcError as error:
+                patience.check(self.explain(error), progressed=False, longest_step=timeout)
+            else:
+                waiting = getattr(response, "waiting", None)
+                if waiting is None or not waiting.reason:
+                    return response
+                patience.check(waiting.reason, waiting.healthy)
+            time.sleep(RETRY_SECONDS)
+
+    def explain(self, error: Any) -> str:
+        """Why a call is worth making again. Raises the typed error if it is not."""
+        if refusal := _REFUSALS.get(error.code()):
+            raise refusal(f"{self.address}: {error.details()}") from None
+        hint = "" if self._tls else "; if it uses TLS, pass tls"
+        return f"the server cannot be reached ({error.details()}){hint}"
+
+
+def _read_certificate(path: Path) -> bytes:
+    try:
+        certificate = path.read_bytes()
+    except OSError as error:
+        raise RequestError(f"The tls certificate cannot be read: {error}") from error
+    if b"-----BEGIN CERTIFICATE-----" not in certificate:
+        raise RequestError(f"The tls file {str(path)!r} holds no PEM certificate.")
+    return certificate

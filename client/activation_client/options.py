@@ -1,0 +1,58 @@
+"""Checks a client's options, and turns them into a subscription."""
+
+import operator
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from activation_client.errors import RequestError
+from activation_client.v1 import activations_pb2 as pb
+
+_SPLITS = {"train": pb.SPLIT_TRAIN, "validation": pb.SPLIT_VALIDATION}
+
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
+    return operator.index(value)
+
+
+def _one_of(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise RequestError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def subscription(
+    *,
+    name: str | None,
+    split: str,
+    batch_size: int | None,
+    sites: Sequence[int] | None,
+    rank: int,
+    world_size: int,
+    start: str | None,
+    on_gap: str,
+    wants_ring: bool,
+) -> pb.Subscribe:
+    world_size = whole_number("world_size", world_size, 1)
+    if start is None:
+        start = "live" if world_size == 1 else "beginning"
+    _one_of("split", split, list(_SPLITS))
+    _one_of("start", start, ["live", "beginning"])
+    _one_of("on_gap", on_gap, ["wait", "skip"])
+    if world_size > 1 and (start == "live" or on_gap == "skip"):
+        raise RequestError("Ranks must stay aligned, so with world_size > 1 there is no start='live' or on_gap='skip'.")
+    if sites is not None and not len(sites):
+        raise RequestError("sites is empty. Leave it out to get them all.")
+    return pb.Subscribe(
+        name=f"{socket.gethostname()}:{os.getpid()}" if name is None else str(name),
+        split=_SPLITS[split],
+        batch_size=None if batch_size is None else whole_number("batch_size", batch_size, 1),
+        sites=[] if sites is None else [whole_number("each of sites", site, 0) for site in sites],
+        rank=whole_number("rank", rank, 0, world_size - 1),
+        world_size=world_size,
+        start=pb.Position() if start == "beginning" or split == "validation" else None,
+        may_skip=on_gap == "skip",
+        wants_ring=wants_ring,
+    )

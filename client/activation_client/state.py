@@ -1,0 +1,54 @@
+"""Where a trainer is in its stream, and the saved form of that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from activation_client.errors import StateMismatchError
+from activation_client.v1 import activations_pb2 as pb
+
+FORMAT = 1
+
+_POSITION_FIELDS = ("epoch", "page", "offset", "row")
+
+
+@dataclass(frozen=True)
+class State:
+    split: str
+    position: pb.Position | None = None
+    """After the last batch returned. None before the first."""
+    identity: pb.Identity | None = None
+    """The stream as it was first seen, so that factors cannot drift by one tolerance at each restart."""
+    rows: int = 0
+    """Returned so far, to all ranks together."""
+    skipped_rows: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        position, identity = self.position, self.identity
+        return {
+            "format": FORMAT,
+            "split": self.split,
+            "position": None if position is None else {name: getattr(position, name) for name in _POSITION_FIELDS},
+            "fingerprint": None if identity is None else dict(sorted(identity.fingerprint.items())),
+            "factors": None if identity is None else list(identity.factors),
+            "rows": self.rows,
+            "skipped_rows": self.skipped_rows,
+        }
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        if not isinstance(saved, Mapping) or "format" not in saved:
+            raise StateMismatchError("This is not a state from BufferClient.state_dict(): it has no 'format'.")
+        if saved["format"] != FORMAT:
+            raise StateMismatchError(
+                f"The state has format {saved['format']!r}, and this client reads format {FORMAT}. Upgrade it."
+            )
+        try:
+            position = identity = None
+            if saved["fingerprint"] is not None or saved["position"] is not None:
+                identity = pb.Identity(fingerprint=dict(saved["fingerprint"]), factors=list(saved["factors"]))
+            if saved["position"] is not None or saved["rows"]:
+                position = pb.Position(**{name: int(saved["position"][name]) for name in _POSITION_FIELDS})
+            return cls(saved["split"], position, identity, int(saved["rows"]), int(saved["skipped_rows"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise StateMismatchError(f"The state is damaged: {error!r}.") from error

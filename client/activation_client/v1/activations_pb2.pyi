@@ -1,0 +1,299 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Split(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SPLIT_TRAIN: _ClassVar[Split]
+    SPLIT_VALIDATION: _ClassVar[Split]
+SPLIT_TRAIN: Split
+SPLIT_VALIDATION: Split
+
+class Position(_message.Message):
+    __slots__ = ("epoch", "page", "offset", "row")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    page: int
+    offset: int
+    row: int
+    def __init__(self, epoch: _Optional[int] = ..., page: _Optional[int] = ..., offset: _Optional[int] = ..., row: _Optional[int] = ...) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("fingerprint", "factors")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: _containers.ScalarMap[str, str]
+    factors: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., factors: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Site(_message.Message):
+    __slots__ = ("model", "hook")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    HOOK_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    hook: str
+    def __init__(self, model: _Optional[str] = ..., hook: _Optional[str] = ...) -> None: ...
+
+class Info(_message.Message):
+    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version")
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    D_MODEL_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    STD_FIELD_NUMBER: _ClassVar[int]
+    SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    sites: _containers.RepeatedCompositeFieldContainer[Site]
+    d_model: int
+    batch_size: int
+    identity: Identity
+    config: str
+    validation_rows: int
+    mean: bytes
+    std: bytes
+    server_version: str
+    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ...) -> None: ...
+
+class Waiting(_message.Message):
+    __slots__ = ("reason", "healthy")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    healthy: bool
+    def __init__(self, reason: _Optional[str] = ..., healthy: bool = ...) -> None: ...
+
+class GetInfoRequest(_message.Message):
+    __slots__ = ("expected",)
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    expected: Identity
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ...) -> None: ...
+
+class GetInfoResponse(_message.Message):
+    __slots__ = ("info", "waiting")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    info: Info
+    waiting: Waiting
+    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
+
+class StreamRequest(_message.Message):
+    __slots__ = ("subscribe", "credit", "ring_attached")
+    SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
+    RING_ATTACHED_FIELD_NUMBER: _ClassVar[int]
+    subscribe: Subscribe
+    credit: Credit
+    ring_attached: RingAttached
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ...) -> None: ...
+
+class Subscribe(_message.Message):
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    MAY_SKIP_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    split: Split
+    batch_size: int
+    sites: _containers.RepeatedScalarFieldContainer[int]
+    rank: int
+    world_size: int
+    start: Position
+    expected: Identity
+    may_skip: bool
+    wants_ring: bool
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ...) -> None: ...
+
+class Credit(_message.Message):
+    __slots__ = ("batches", "waited_seconds")
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    batches: int
+    waited_seconds: float
+    def __init__(self, batches: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
+
+class RingAttached(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StreamResponse(_message.Message):
+    __slots__ = ("chunk", "header", "started", "waiting", "end")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    header: BatchHeader
+    started: Started
+    waiting: Waiting
+    end: End
+    def __init__(self, chunk: _Optional[bytes] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+
+class Started(_message.Message):
+    __slots__ = ("info", "prefetch", "ring")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    PREFETCH_FIELD_NUMBER: _ClassVar[int]
+    RING_FIELD_NUMBER: _ClassVar[int]
+    info: Info
+    prefetch: int
+    ring: RingOffer
+    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., prefetch: _Optional[int] = ..., ring: _Optional[_Union[RingOffer, _Mapping]] = ...) -> None: ...
+
+class RingOffer(_message.Message):
+    __slots__ = ("socket_id", "secret")
+    SOCKET_ID_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    socket_id: bytes
+    secret: bytes
+    def __init__(self, socket_id: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class BatchHeader(_message.Message):
+    __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    RING_SLOT_FIELD_NUMBER: _ClassVar[int]
+    start: Position
+    end: Position
+    rows: int
+    payload_bytes: int
+    token_ids: bytes
+    sequences: bytes
+    positions: bytes
+    skipped_rows: int
+    ring_slot: int
+    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., end: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., sequences: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., skipped_rows: _Optional[int] = ..., ring_slot: _Optional[int] = ...) -> None: ...
+
+class End(_message.Message):
+    __slots__ = ("rows_left_out",)
+    ROWS_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    rows_left_out: int
+    def __init__(self, rows_left_out: _Optional[int] = ...) -> None: ...
+
+class GetSequenceRequest(_message.Message):
+    __slots__ = ("expected", "sequence")
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    expected: Identity
+    sequence: int
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class GetSequenceResponse(_message.Message):
+    __slots__ = ("token_ids", "tokens", "text", "source")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    tokens: _containers.RepeatedScalarFieldContainer[str]
+    text: str
+    source: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("state", "harvested_rows", "harvested_rows_per_second", "sent_rows", "sent_rows_per_second", "dropped", "memory_bytes", "passes", "trainers", "bottleneck")
+    class Pass(_message.Message):
+        __slots__ = ("first_row", "end_row", "window_bytes", "buffer_fill", "trainers")
+        FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+        END_ROW_FIELD_NUMBER: _ClassVar[int]
+        WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
+        BUFFER_FILL_FIELD_NUMBER: _ClassVar[int]
+        TRAINERS_FIELD_NUMBER: _ClassVar[int]
+        first_row: int
+        end_row: int
+        window_bytes: int
+        buffer_fill: float
+        trainers: int
+        def __init__(self, first_row: _Optional[int] = ..., end_row: _Optional[int] = ..., window_bytes: _Optional[int] = ..., buffer_fill: _Optional[float] = ..., trainers: _Optional[int] = ...) -> None: ...
+    class Trainer(_message.Message):
+        __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        PEER_FIELD_NUMBER: _ClassVar[int]
+        SPLIT_FIELD_NUMBER: _ClassVar[int]
+        POSITION_FIELD_NUMBER: _ClassVar[int]
+        LAG_ROWS_FIELD_NUMBER: _ClassVar[int]
+        ROWS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        SKIPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
+        BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
+        DETACHED_FIELD_NUMBER: _ClassVar[int]
+        SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+        ID_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        peer: str
+        split: Split
+        position: Position
+        lag_rows: int
+        rows_per_second: float
+        skipped_rows: int
+        bottleneck: str
+        detached: bool
+        shared_memory: bool
+        id: int
+        def __init__(self, name: _Optional[str] = ..., peer: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., lag_rows: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., skipped_rows: _Optional[int] = ..., bottleneck: _Optional[str] = ..., detached: bool = ..., shared_memory: bool = ..., id: _Optional[int] = ...) -> None: ...
+    class DroppedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class MemoryBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HARVESTED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    HARVESTED_ROWS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    SENT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    SENT_ROWS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PASSES_FIELD_NUMBER: _ClassVar[int]
+    TRAINERS_FIELD_NUMBER: _ClassVar[int]
+    BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    harvested_rows: int
+    harvested_rows_per_second: float
+    sent_rows: int
+    sent_rows_per_second: float
+    dropped: _containers.ScalarMap[str, int]
+    memory_bytes: _containers.ScalarMap[str, int]
+    passes: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Pass]
+    trainers: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Trainer]
+    bottleneck: str
+    def __init__(self, state: _Optional[str] = ..., harvested_rows: _Optional[int] = ..., harvested_rows_per_second: _Optional[float] = ..., sent_rows: _Optional[int] = ..., sent_rows_per_second: _Optional[float] = ..., dropped: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[_Mapping[str, int]] = ..., passes: _Optional[_Iterable[_Union[GetStatusResponse.Pass, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[GetStatusResponse.Trainer, _Mapping]]] = ..., bottleneck: _Optional[str] = ...) -> None: ...

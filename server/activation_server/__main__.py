@@ -1,0 +1,53 @@
+"""The `activation-server` command."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from activation_server.commands.parser import build_parser
+from activation_server.errors import InputError
+
+log = logging.getLogger("activation_server")
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    arguments = build_parser().parse_args(argv)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        code = _run(arguments)
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A thread may be deep in a download or a forward pass, and would abort the interpreter's own shutdown.
+    # Everything on disk is written so that it survives kill -9.
+    os._exit(code)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    from activation_client import ActivationError
+
+    try:
+        with logging_redirect_tqdm([log]):
+            importlib.import_module(f"activation_server.commands.{arguments.command}").run(arguments)
+    except (InputError, ActivationError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except Exception:
+        log.exception("Stopped by an unexpected error")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Shuffles rows into the stream, which can be read from any position."""

@@ -1,0 +1,99 @@
+"""Builds the live stream from a config: every check that needs no weights first, then the weights and factors."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from activation_server.buffer.live import LiveStream
+from activation_server.buffer.memory import check_memory
+from activation_server.buffer.rows import Description
+from activation_server.checkpoints import Checkpoint, resolve_checkpoints
+from activation_server.config import Config
+from activation_server.digests import digest_json
+from activation_server.errors import InputError
+from activation_server.harvest.calibration import calibrate, forward_batches
+from activation_server.harvest.harvester import Harvester
+from activation_server.harvest.plan import find_device, plan_harvest
+from activation_server.harvest.saved_calibration import load_or_estimate, prepare_folder
+from activation_server.harvest.scaling import Scaler
+from activation_server.randomness import ORDER_VERSION
+from activation_server.tokens.corpus import Corpus, open_corpus
+from activation_server.tokens.vocabulary import load_vocabulary
+
+log = logging.getLogger(__name__)
+
+
+def open_stream(config: Config, report: Callable[[str], None] = lambda activity: None) -> LiveStream:
+    """`report` hears what is being done, for trainers that are waiting."""
+    report("checking the models")
+    checkpoints = resolve_checkpoints(config)
+    plan = plan_harvest(config, checkpoints)
+    buffer_device = find_device("buffer_device", config.buffer_device or str(plan.device))
+    for line in check_memory(config, plan, buffer_device):
+        log.info("%s", line)
+
+    report("opening the data")
+    vocabulary = load_vocabulary(config, checkpoints)
+    corpus = open_corpus(config, vocabulary)
+    _check_one_batch(config, corpus)
+    sample = corpus.train.get(0)
+    log.info("The first sequence, from %s, begins %r", sample.source, vocabulary.decode(sample.ids[:64]))
+    fingerprint = _fingerprint(config, checkpoints, corpus)
+    norm_rows = config.batch_size * config.norm_batches
+    saved = config.state_dir / "factors" / f"{digest_json(fingerprint)}-{norm_rows}.json"
+    prepare_folder(saved)
+
+    report("loading the weights")
+    harvester = Harvester(config, plan)
+    calibration = load_or_estimate(saved, lambda: calibrate(config, harvester, corpus.train, report))
+    factors = calibration.factors(config.normalize, plan.site_name)
+    for site, (norm, factor) in enumerate(zip(calibration.mean_norms, factors, strict=True)):
+        log.info("At %s: width %d, mean norm %.5g, factor %.9g", plan.site_name(site), plan.d_model, norm, factor)
+    for pair in calibration.identical_sites:
+        log.warning("%s and %s are identical in every row sampled.", *map(plan.site_name, pair))
+
+    scale = np.array(factors)[:, None]
+    description = Description(
+        sites=plan.sites,
+        d_model=plan.d_model,
+        batch_size=config.batch_size,
+        factors=factors,
+        mean=(calibration.mean * scale).astype(np.float32),
+        std=(calibration.std * scale).astype(np.float32),
+        fingerprint=fingerprint,
+        config=config.model_dump(mode="json", exclude_none=True, exclude={"state_dir"}),
+    )
+    scaler = Scaler(factors, calibration.norm_limits, plan.device)
+    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, buffer_device)
+
+
+def _fingerprint(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) -> dict[str, Any]:
+    """`normalize` is not here: the factors themselves are compared, however they were arrived at."""
+    return {
+        **corpus.fingerprint,
+        **{f"models[{index}]": checkpoint.identity for index, checkpoint in enumerate(checkpoints)},
+        "hook_point": config.hook_point,
+        "batch_size * buffer_mult": config.capacity,
+        "dtype": config.dtype,
+        "center": config.center,
+        "outlier_ratio": config.outlier_ratio,
+        # The medians that define an outlier come from this many rows.
+        "batch_size * norm_batches": config.outlier_ratio and config.batch_size * config.norm_batches,
+        "order version": ORDER_VERSION,
+    }
+
+
+def _check_one_batch(config: Config, corpus: Corpus) -> None:
+    if config.epochs == "forever":
+        return
+    rows = 0
+    for (sequence,) in forward_batches(corpus.train, 1):
+        rows += int(sequence.keep.sum())
+        if rows * config.epochs >= config.batch_size:
+            return
+    raise InputError(
+        f"The data gives {rows} rows in each of {config.epochs} epochs, which is less than one batch of "
+        f"{config.batch_size}. Add data, or lower batch_size."
+    )

@@ -1,0 +1,182 @@
+"""The stream as a function of its config, computed by running the models."""
+
+import collections
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from activation_server.buffer.deal import Dealer, Geometry
+from activation_server.buffer.filters import Filter
+from activation_server.buffer.rows import LABEL, Description, Position, PositionError, Rows, Step, Trace
+from activation_server.buffer.slots import Slots
+from activation_server.config import Config
+from activation_server.harvest.calibration import forward_batches, kept_rows
+from activation_server.harvest.harvester import Harvester
+from activation_server.harvest.scaling import Scaler
+from activation_server.randomness import derive_key, permutation, permuted
+from activation_server.tokens.corpus import Corpus
+from activation_server.tokens.vocabulary import Vocabulary
+
+FIRST_VALIDATION_ID = 1 << 48
+"""Sequence ids from here on are the validation split's."""
+
+_SEEK_SEQUENCES = 256
+_SEEK_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class _Launched:
+    """A step whose rows may still be on their way from the GPU."""
+
+    epoch: int
+    labels: np.ndarray
+    collect: Callable[[], list[torch.Tensor]]
+    harvested_rows: int
+    buffer_fill: float
+
+
+class LiveStream:
+    def __init__(
+        self,
+        config: Config,
+        description: Description,
+        corpus: Corpus,
+        vocabulary: Vocabulary,
+        harvester: Harvester,
+        scaler: Scaler,
+        buffer_device: torch.device,
+    ) -> None:
+        self.description = description
+        self._config = config
+        self._corpus = corpus
+        self._vocabulary = vocabulary
+        self._harvester = harvester
+        self._scaler = scaler
+        self._buffer_device = buffer_device
+        self._geometry = Geometry(config.capacity, config.rows_per_sequence)
+        self._filter = Filter(harvester.plan.site_name)
+
+    def read(self, start: Position) -> Generator[Step, None, None]:
+        if self._config.epochs != "forever" and start.epoch >= self._config.epochs:
+            return
+        yield from self._seek(start)
+        # A GPU gets its next forward batch before the last one's rows are collected, so that it is never idle.
+        ahead = 1 if self._harvester.plan.device.type == "cuda" else 0
+        row = start.row
+        with tqdm(total=100, desc="Filling the buffer", bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
+            for launched in _delayed(self._launch_from(start), ahead):
+                rows = self._collect(launched, start, row)
+                row += len(rows.labels)
+                bar.update(int(100 * launched.buffer_fill) - bar.n)
+                if launched.buffer_fill == 1:
+                    bar.close()
+                activity = "harvesting" if row > start.row else f"filling the buffer, {launched.buffer_fill:.0%}"
+                yield Step(activity, rows, launched.harvested_rows, launched.buffer_fill)
+
+    def validation(self) -> Generator[Rows, None, None]:
+        wanted = self._config.validation_rows
+        if not wanted:
+            return
+        acts = torch.empty(wanted, self._config.n_sites, self.description.d_model, dtype=torch.bfloat16)
+        labels = np.zeros(wanted, LABEL)
+        size, done = self._config.model_batch_size, 0
+        with tqdm(total=wanted, desc="Harvesting the validation split", unit=" rows", unit_scale=True) as bar:
+            for number, batch in enumerate(forward_batches(self._corpus.validation, size)):
+                raw = kept_rows(self._harvester, batch)
+                fit = np.flatnonzero(self._filter.fit(self._scaler.marks(raw).cpu().numpy()))[: wanted - done]
+                here = slice(done, done + len(fit))
+                acts[here] = self._scaler.scale(raw).cpu()[fit]
+                ids = FIRST_VALIDATION_ID + number * size + np.arange(len(batch))
+                labels["sequence"][here] = np.repeat(ids, [sequence.keep.sum() for sequence in batch])[fit]
+                labels["token_id"][here] = np.concatenate([sequence.ids[sequence.keep] for sequence in batch])[fit]
+                labels["position"][here] = np.concatenate([np.flatnonzero(sequence.keep) for sequence in batch])[fit]
+                done += len(fit)
+                bar.update(len(fit))
+                if done == wanted:
+                    break
+        order = permutation(derive_key(self._config.seed, "validation"), done)
+        labels = labels[order]
+        labels["offset"] = np.arange(done)
+        for first in range(0, done, self._config.batch_size):
+            part = slice(first, first + self._config.batch_size)
+            yield Rows(0, first, labels[part], acts[order[part]])
+
+    def trace(self, sequence: int) -> Trace:
+        if sequence >= FIRST_VALIDATION_ID:
+            found = self._corpus.validation.get(sequence - FIRST_VALIDATION_ID)
+        else:
+            found = self._corpus.train.get(sequence)
+        tokens, text = self._vocabulary.pieces(found.ids), self._vocabulary.decode(found.ids)
+        return Trace(found.ids.tolist(), tokens, text, found.source)
+
+    def dropped(self) -> dict[str, int]:
+        return {**self._corpus.counts(), **self._filter.dropped}
+
+    def _seek(self, start: Position) -> Iterator[Step]:
+        """Without a token log, a far position means reading all the data before it. Other passes go on meanwhile."""
+        known, reported_at = 0, time.monotonic()
+        while start.epoch or known <= start.page:  # A later epoch is a permutation of the whole first one.
+            limit = known + _SEEK_SEQUENCES if start.epoch else min(known + _SEEK_SEQUENCES, start.page + 1)
+            known = self._corpus.train.count(limit)
+            if known < limit:
+                if start.page > self._geometry.last_page(known):
+                    raise PositionError(f"Epoch {start.epoch} has no page {start.page}. The state is damaged.")
+                return
+            if time.monotonic() - reported_at > _SEEK_SECONDS:
+                yield Step(f"reading the data up to the trainer's position, {known:,} sequences so far")
+                reported_at = time.monotonic()
+
+    def _launch_from(self, start: Position) -> Iterator[_Launched]:
+        slots = Slots(self._geometry.slots, self._config.n_sites, self.description.d_model, self._buffer_device)
+        yield from self._launch_epoch(slots, start.epoch, start.page)
+        for epoch in itertools.count(start.epoch + 1):
+            if epoch == self._config.epochs:
+                return
+            yield from self._launch_epoch(slots, epoch, 0)
+
+    def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched]:
+        size, train = self._config.model_batch_size, self._corpus.train
+        dealer = Dealer(self._geometry, self._config.seed, epoch, first_page)
+        order_key = derive_key(self._config.seed, "epoch", epoch)
+        # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
+        begin = self._geometry.first_sequence(first_page) // size * size
+        to_fill = self._geometry.first_complete_at(first_page) - begin
+        first = begin
+        while (stop := train.count(first + size)) > first:
+            ids = np.arange(first, stop)
+            if epoch:
+                ids = permuted(order_key, train.count(FIRST_VALIDATION_ID), ids)
+            sequences = [train.get(int(id)) for id in ids]
+            raw = self._harvester.run([sequence.ids for sequence in sequences])
+            move = dealer.deal(first, ids, sequences, padded_length=raw.shape[1])
+            raw = raw.flatten(0, 1)
+            collect = slots.exchange(move, (self._scaler.scale(raw), self._scaler.marks(raw)))
+            del raw
+            harvested = sum(int(sequence.keep.sum()) for sequence in sequences)
+            yield _Launched(epoch, move.labels, collect, harvested, min(1.0, (stop - begin) / to_fill))
+            first = stop
+        for move in dealer.drain(first, size):
+            yield _Launched(epoch, move.labels, slots.exchange(move, None), 0, 1.0)
+
+    def _collect(self, launched: _Launched, start: Position, first_row: int) -> Rows:
+        (acts, marks), labels = launched.collect(), launched.labels
+        wanted = self._filter.fit(marks.numpy())
+        if launched.epoch == start.epoch:
+            wanted &= (labels["page"] > start.page) | (labels["offset"] >= start.offset)
+        if not wanted.all():
+            acts, labels = acts[wanted], labels[wanted]
+        return Rows(launched.epoch, first_row, labels, acts)
+
+
+def _delayed(steps: Iterator[_Launched], ahead: int) -> Iterator[_Launched]:
+    pending: collections.deque[_Launched] = collections.deque()
+    for step in steps:
+        pending.append(step)
+        if len(pending) > ahead:
+            yield pending.popleft()
+    yield from pending

@@ -1,0 +1,65 @@
+"""Adds up the memory that a config needs, and refuses one that cannot fit."""
+
+import collections
+import contextlib
+from pathlib import Path
+
+import psutil
+import torch
+
+from activation_server.buffer.deal import Geometry
+from activation_server.buffer.rows import LABEL
+from activation_server.config import Config
+from activation_server.errors import InputError
+from activation_server.harvest.plan import HarvestPlan
+from activation_server.units import format_bytes
+
+_HOST = torch.device("cpu")
+_INDEX_BYTES_PER_SLOT = LABEL.itemsize + 16
+
+
+def window_bytes(config: Config, row_bytes: int) -> int:
+    return int(config.window_bytes or config.capacity * row_bytes)
+
+
+def check_memory(config: Config, plan: HarvestPlan, buffer_device: torch.device) -> list[str]:
+    """Returns the plan, a line for each device."""
+    lines = []
+    for device, needs in _needs(config, plan, buffer_device).items():
+        total, free = sum(needs.values()), _free_bytes(device)
+        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in needs.items() if size)
+        where = "the host" if device == _HOST else str(device)
+        if total > free:
+            remedy = "window_bytes" if device == _HOST else "model_batch_size, or set buffer_device = 'cpu'"
+            raise InputError(
+                f"The config needs {format_bytes(total)} on {where} ({parts}), and only {format_bytes(free)} is free. "
+                f"Lower buffer_mult, max_passes or {remedy}."
+            )
+        lines.append(f"Memory on {where}: {format_bytes(total)} of {format_bytes(free)} free ({parts})")
+    return lines
+
+
+def _needs(config: Config, plan: HarvestPlan, buffer_device: torch.device) -> dict[torch.device, dict[str, int]]:
+    row_bytes, passes = config.n_sites * plan.d_model * 2, config.max_passes
+    slots = Geometry(config.capacity, config.rows_per_sequence).slots
+    forward_bytes = config.model_batch_size * config.seq_len * row_bytes
+    needs: dict[torch.device, dict[str, int]] = collections.defaultdict(lambda: collections.defaultdict(int))
+    for placement in plan.placements:
+        needs[placement.device]["weights"] += placement.weight_bytes
+    # In float32, then scaled, then gathered for each pass. The models' own working memory is not known here.
+    needs[plan.device]["forward batch"] += (3 + passes) * forward_bytes
+    needs[buffer_device][f"buffers ({passes})"] += passes * slots * row_bytes
+    # A window may run one step over its limit.
+    needs[_HOST][f"windows ({passes})"] += passes * (window_bytes(config, row_bytes) + forward_bytes)
+    needs[_HOST]["indices"] += passes * slots * _INDEX_BYTES_PER_SLOT
+    needs[_HOST]["validation split"] += 2 * config.validation_rows * row_bytes  # Twice while it is shuffled.
+    return needs
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # A container's limit, which reads "max" if there is none.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free

@@ -1,0 +1,59 @@
+"""The subcommands and their flags."""
+
+import argparse
+import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from activation_server.commands.settings import add_config_arguments
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def _whole(least: int, most: float = float("inf")) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not from {least} to {most}")
+        return int(text)
+
+    return whole_number
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="activation-server", description="Streams model activations to trainers.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("activation-server"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations, because a later flag would make one that works today ambiguous.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    port = _whole(0, 65535)
+    serve = command("serve", "Harvest activations and stream them. Trainers must send $ACTIVATION_TOKEN if it is set.")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on; 0.0.0.0 for all (%(default)s)")
+    serve.add_argument("--port", type=port, default=50051, help="0 picks a free one (%(default)s)")
+    serve.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics over HTTP")
+    serve.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
+    serve.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")
+    add_config_arguments(serve)
+
+    status = command("status", "Show what a server and its trainers are doing.")
+    status.add_argument("address", nargs="?", default="localhost:50051", metavar="HOST:PORT")
+    status.add_argument("--watch", action="store_true", help="again every second")
+    status.add_argument("--json", action="store_true", help="one JSON object a line")
+    status.add_argument(
+        "--tls", nargs="?", const=True, default=False, metavar="FILE", help="use TLS, trusting this PEM certificate"
+    )
+
+    tokens = command("tokens", "Read the data without loading weights: its mix, a sample, drops and token counts.")
+    tokens.add_argument(
+        "--out", type=Path, default=Path("token-counts.json"), metavar="FILE", help="for the counts (%(default)s)"
+    )
+    tokens.add_argument("--min-count", type=_whole(0), default=1, metavar="N", help="leave out rarer ids (%(default)s)")
+    tokens.add_argument("--max-sequences", type=_whole(1), metavar="N", help="stop early; by default, one epoch")
+    add_config_arguments(tokens)
+    return parser

@@ -1,0 +1,46 @@
+"""The config's keys as flags, and the demo that runs when there is no config."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any, get_origin
+
+from activation_server.config import Config
+from activation_server.config.loading import read_file, validate
+
+log = logging.getLogger(__name__)
+
+_DEMO_SITES = {
+    "models": ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+    "hook_point": "blocks.15.hook_resid_pre",
+}
+# Small enough for the first batch to come within a minute on two cores.
+_DEMO_SIZES = {"seq_len": 128, "batch_size": 512, "buffer_mult": 16, "norm_batches": 8, "epochs": "forever"}
+_METAVARS = {"models": "MODEL", "hook_point": "HOOK", "data": "PATH", "drop_token_ids": "ID", "state_dir": "DIR"}
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", type=Path, help="a TOML file; with neither it nor --data, the demo runs")
+    group = parser.add_argument_group("config keys, which override the file's")
+    for key, field in Config.model_fields.items():
+        options: dict[str, Any] = {"metavar": _METAVARS.get(key, "VALUE")}
+        if field.annotation is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is list or key == "normalize":
+            options["nargs"] = "+"
+        default = f" Default: {field.default}." if isinstance(field.default, str | int | float) else ""
+        group.add_argument("--" + key.replace("_", "-"), help=f"{field.description}{default}", **options)
+
+
+def config_from(arguments: argparse.Namespace) -> Config:
+    flags = {key: value for key in Config.model_fields if (value := getattr(arguments, key)) is not None}
+    if flags.get("normalize") in (["none"], ["mean_norm"]):
+        flags["normalize"] = flags["normalize"][0]
+    if arguments.config:
+        return validate(read_file(arguments.config) | flags)
+    if "data" in flags:
+        return validate(_DEMO_SITES | flags)
+    from activation_server.tokens.demo import demo_sources
+
+    log.info("No config and no --data, so this is the demo: Python's own documentation and source, repeated.")
+    return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | flags)

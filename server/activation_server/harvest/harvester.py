@@ -1,0 +1,75 @@
+"""Runs every model on the same tokens."""
+
+import logging
+
+import numpy as np
+import torch
+
+from activation_server.config import Config
+from activation_server.errors import InputError
+from activation_server.harvest.bridge import BridgeModel
+from activation_server.harvest.cut import CutModel
+from activation_server.harvest.plan import HarvestPlan
+from activation_server.harvest.transfer import upload
+
+log = logging.getLogger(__name__)
+
+_CPU_TOKENS_AT_ONCE = 1024  # More than this falls out of the cache, and is slower.
+
+
+class Harvester:
+    """Use it from one thread."""
+
+    def __init__(self, config: Config, plan: HarvestPlan) -> None:
+        self.plan = plan
+        self._config = config
+        self._models: dict[int, tuple[CutModel | BridgeModel, torch.device]] = {}
+        for placement in plan.placements:
+            first, device = placement.checkpoints[0], placement.device
+            path = "cut at the hook" if placement.is_cut else "through TransformerLens"
+            log.info("Loading %s on %s, %s", first.label, device, path)
+            model: CutModel | BridgeModel
+            if placement.is_cut:
+                model = CutModel(placement.checkpoints, plan.hooks, device, plan.dtype, config.compile)
+            else:
+                model = BridgeModel(first, plan.hooks, device, plan.dtype)
+            self._models.update({id(checkpoint): (model, device) for checkpoint in placement.checkpoints})
+        self._on_cpu = all(placement.device.type == "cpu" for placement in plan.placements)
+
+    @torch.no_grad()
+    def run(self, sequences: list[np.ndarray]) -> torch.Tensor:
+        """float32 [sequences, length, sites, d_model], centred if the config says so.
+
+        Takes up to `model_batch_size` sequences. Past the end of each, the values mean nothing.
+        """
+        ids = self._pad(sequences)
+        at_once = max(1, _CPU_TOKENS_AT_ONCE // ids.shape[1]) if self._on_cpu else len(ids)
+        try:
+            shape = (*ids.shape, self._config.n_sites, self.plan.d_model)
+            acts = torch.empty(shape, dtype=torch.float32, device=self.plan.device)
+            for start in range(0, len(ids), at_once):
+                part = slice(start, start + at_once)
+                outputs = []
+                for checkpoint in self.plan.checkpoints:  # All are launched before any is read, so GPUs overlap.
+                    model, device = self._models[id(checkpoint)]
+                    outputs += model.run(checkpoint, upload(ids[part], device))
+                for site, output in enumerate(outputs):
+                    acts[part, :, site] = output
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"The GPU ran out of memory on {len(ids)} sequences of {ids.shape[1]} tokens. Lower model_batch_size, "
+                "or set buffer_device = 'cpu'. Neither changes the stream's order."
+            ) from error
+        acts = acts[: len(sequences)]
+        return acts.sub_(acts.mean(-1, keepdim=True)) if self._config.center else acts
+
+    def _pad(self, sequences: list[np.ndarray]) -> np.ndarray:
+        """On the right, where causal attention never looks. A GPU gets one shape always, so it compiles once."""
+        if self._on_cpu:
+            shape = (len(sequences), max(len(sequence) for sequence in sequences))
+        else:
+            shape = (self._config.model_batch_size, self._config.seq_len)
+        ids = np.full(shape, sequences[0][0], dtype=np.int64)
+        for row, sequence in zip(ids, sequences, strict=False):
+            row[: len(sequence)] = sequence
+        return ids

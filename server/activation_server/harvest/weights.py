@@ -1,0 +1,91 @@
+"""Loads a checkpoint's weights and adapters, and refuses any that would be left at random values."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from activation_server.checkpoints import Checkpoint
+from activation_server.errors import InputError, one_line
+
+
+def empty_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype) -> Any:
+    """The model's shapes, on the meta device."""
+    from transformers import AutoModelForCausalLM
+
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                architecture, dtype=dtype, attn_implementation="eager", trust_remote_code=checkpoint.trust_remote_code
+            )
+    except ValueError as error:
+        raise InputError(
+            f"model {checkpoint.label!r} (of type {architecture.model_type!r}) is not a causal language model."
+        ) from error
+
+
+def weight_bytes(module: torch.nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def load_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype, attention: str) -> Any:
+    """The parts that `architecture` describes, in host memory."""
+    from transformers import AutoModelForCausalLM
+
+    try:
+        with _quiet_transformers():
+            model, report = AutoModelForCausalLM.from_pretrained(
+                checkpoint.base.name,
+                config=architecture,
+                dtype=dtype,
+                attn_implementation=attention,
+                output_loading_info=True,
+                **checkpoint.load_options,
+            )
+    except Exception as error:  # Each weight format's reader has errors of its own.
+        raise InputError(f"the weights of model {checkpoint.label!r} cannot be loaded: {one_line(error)}") from error
+    head = {f"{name}.weight" for name, module in model.named_children() if module is model.get_output_embeddings()}
+    if missing := sorted(set(report["missing_keys"]) - head):
+        raise InputError(f"model {checkpoint.label!r} lacks {len(missing)} weights, such as {missing[0]}.")
+    return model.eval().requires_grad_(False)
+
+
+def add_adapter(model: Any, checkpoint: Checkpoint, name: str) -> Any:
+    """Returns the `PeftModel` around `model`, which is changed in place and may already be one."""
+    from peft import PeftConfig, PeftModel
+
+    adapter = checkpoint.adapter
+    assert adapter is not None
+    where = {"revision": adapter.commit, **({"subfolder": adapter.subfolder} if adapter.subfolder else {})}
+    try:
+        settings = PeftConfig.from_pretrained(adapter.name, **where)
+        if settings.is_prompt_learning:
+            raise ValueError("it adds virtual tokens, so its rows would not line up with the other sites'")
+        settings.inference_mode = True
+        with warnings.catch_warnings(), _quiet_transformers():
+            warnings.simplefilter("ignore")  # Missing weights are checked below.
+            if isinstance(model, PeftModel):
+                model.add_adapter(name, settings)
+            else:
+                model = PeftModel(model, settings, adapter_name=name)
+            report = model.load_adapter(adapter.name, name, torch_device="cpu", **where)
+        if report.missing_keys:
+            raise ValueError(f"it lacks {len(report.missing_keys)} weights, such as {report.missing_keys[0]}")
+    except Exception as error:
+        raise InputError(f"the adapter of {checkpoint.label!r} cannot be used: {one_line(error)}") from error
+    return model.eval()
+
+
+@contextlib.contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its load report would list every weight of the blocks that are cut off."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

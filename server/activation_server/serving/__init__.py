@@ -1,0 +1,1 @@
+"""Shares the stream among trainers. The only stage that knows gRPC."""

@@ -1,0 +1,133 @@
+"""The limits on what a trainer may ask, and the refusals."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from activation_client.v1 import activations_pb2 as pb
+from activation_server.buffer.rows import BEGINNING, Description, Position
+from activation_server.config.stream import MAX_BATCH_ROWS
+
+Request = TypeVar("Request", bound=Message)
+
+MAX_TRAINERS = 256
+MAX_BATCH_BYTES = 2 << 30
+MAX_CREDIT = 64
+MAX_REQUEST_BYTES = 1 << 20
+MAX_NAME_CHARACTERS = 200
+MAX_WORLD_SIZE = 4096
+SUBSCRIBE_SECONDS = 10
+FACTOR_TOLERANCE = 2**-8
+"""Relative: one rounding to bfloat16."""
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def parse(message: bytes, kind: type[Request]) -> Request:
+    try:
+        return kind.FromString(message)
+    except DecodeError as error:
+        raise Refusal(f"The message is not a {kind.__name__}.") from error
+
+
+def identity_of(description: Description) -> pb.Identity:
+    fields = {name: json.dumps(value, sort_keys=True) for name, value in description.fingerprint.items()}
+    return pb.Identity(fingerprint=fields, factors=description.factors)
+
+
+def check_identity(expected: pb.Identity, actual: pb.Identity) -> None:
+    theirs, ours = dict(expected.fingerprint), dict(actual.fingerprint)
+    differences = [
+        f"{name} was {theirs.get(name, 'unset'):.200} and is now {ours.get(name, 'unset'):.200}"
+        for name in sorted(theirs.keys() | ours.keys())
+        if theirs.get(name) != ours.get(name)
+    ]
+    old, new = list(expected.factors), list(actual.factors)
+    close = len(old) == len(new) and all(
+        math.isclose(a, b, rel_tol=FACTOR_TOLERANCE) for a, b in zip(old, new, strict=True)
+    )
+    if not differences and not close:
+        differences = [f"the factors were {old} and are now {new}. To keep the old ones, give them as normalize"]
+    if differences:
+        message = f"This is not the stream that the trainer was reading: {'; '.join(differences)}."
+        raise Refusal(message, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+@dataclass(frozen=True)
+class Subscription:
+    name: str
+    is_validation: bool
+    start: Position | None
+    may_skip: bool
+    batch_size: int
+    rank: int
+    world_size: int
+    sites: list[int] | None
+    """None for all of them, in the server's order."""
+    batch_bytes: int
+    wants_ring: bool
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+
+def check_subscription(request: pb.Subscribe, description: Description) -> Subscription:
+    batch_size = request.batch_size if request.HasField("batch_size") else description.batch_size
+    world_size = request.world_size if request.HasField("world_size") else 1
+    all_sites = list(range(len(description.sites)))
+    sites = list(request.sites) or all_sites
+    batch_bytes = batch_size * len(sites) * description.d_model * 2
+    start = position_from(request.start) if request.HasField("start") else None
+    if request.HasField("expected"):
+        check_identity(request.expected, identity_of(description))
+
+    faults = {
+        f"name is longer than {MAX_NAME_CHARACTERS} characters.": len(request.name) > MAX_NAME_CHARACTERS,
+        f"split {request.split} is unknown.": request.split not in (pb.SPLIT_TRAIN, pb.SPLIT_VALIDATION),
+        f"batch_size is {batch_size}, and must be 1 to {MAX_BATCH_ROWS}.": not 1 <= batch_size <= MAX_BATCH_ROWS,
+        f"sites has {max(sites)}, but the server's sites are 0 to {all_sites[-1]}.": max(sites) > all_sites[-1],
+        "sites names a site twice.": len(set(sites)) < len(sites),
+        f"A batch would be {batch_bytes} bytes, and the limit is {MAX_BATCH_BYTES}.": batch_bytes > MAX_BATCH_BYTES,
+        f"world_size is {world_size}, and must be 1 to {MAX_WORLD_SIZE}.": not 1 <= world_size <= MAX_WORLD_SIZE,
+        f"rank {request.rank} is not below world_size {world_size}.": request.rank >= world_size,
+        "Ranks need a start, and may not skip.": world_size > 1 and (start is None or request.may_skip),
+        "A start past the beginning needs the expected identity.": (
+            start not in (None, BEGINNING) and not request.HasField("expected")
+        ),
+        "start is not a position that a server has sent.": (
+            start is not None
+            and (max(start.epoch, start.page, start.row) >= 2**62 or (start == BEGINNING) != (start.row == 0))
+        ),
+    }
+    for message, applies in faults.items():
+        if applies:
+            raise Refusal(message)
+    return Subscription(
+        name=request.name,
+        is_validation=request.split == pb.SPLIT_VALIDATION,
+        start=start,
+        may_skip=request.may_skip,
+        batch_size=batch_size,
+        rank=request.rank,
+        world_size=world_size,
+        sites=None if sites == all_sites else sites,
+        batch_bytes=batch_bytes,
+        wants_ring=request.wants_ring,
+    )
+
+
+def position_from(message: pb.Position) -> Position:
+    return Position(message.epoch, message.page, message.offset, message.row)
+
+
+def position_message(position: Position) -> pb.Position:
+    return pb.Position(epoch=position.epoch, page=position.page, offset=position.offset, row=position.row)

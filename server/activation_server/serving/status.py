@@ -1,0 +1,75 @@
+"""Takes the server's pulse."""
+
+from collections.abc import Mapping
+
+import psutil
+import torch
+
+from activation_client.v1 import activations_pb2 as pb
+from activation_server.serving.meters import Meter
+from activation_server.serving.pump import Pump
+from activation_server.serving.requests import position_message
+from activation_server.serving.session import Session
+
+Status = pb.GetStatusResponse
+
+
+def bottleneck(starved: float, held: float, blocked: float) -> str:
+    """From shares of a trainer's time: with no rows harvested for it, held for others, and blocked in `next()`."""
+    if starved + held > 0.5:
+        return "harvester" if starved >= held else "other trainers"
+    return "wire" if blocked > 0.1 else "trainer"
+
+
+def status_of(pump: Pump, sessions: list[Session], sent_rows: Meter, left_out: Mapping[str, int]) -> Status:
+    passes = pump.schedule.passes
+    furthest = max((pass_.window.end.row for pass_ in passes), default=0)
+    trainers = [_trainer(session, furthest) for session in sessions]
+    verdicts = {trainer.bottleneck for trainer in trainers if trainer.split == pb.SPLIT_TRAIN}
+    return Status(
+        state="serving",
+        harvested_rows=int(pump.harvested_rows.total),
+        harvested_rows_per_second=pump.harvested_rows.per_second,
+        sent_rows=int(sent_rows.total),
+        sent_rows_per_second=sent_rows.per_second,
+        dropped={**pump.stream.dropped(), **left_out},
+        memory_bytes=_memory(),
+        passes=[
+            Status.Pass(
+                first_row=pass_.window.start.row,
+                end_row=pass_.window.end.row,
+                window_bytes=pass_.window.n_bytes,
+                buffer_fill=pump.latest_step(pass_).buffer_fill,
+                trainers=len(pass_.cursors),
+            )
+            for pass_ in passes
+        ],
+        trainers=trainers,
+        bottleneck=next(
+            (cause for cause in ("harvester", "wire") if cause in verdicts), "trainer" if verdicts else "none"
+        ),
+    )
+
+
+def _trainer(session: Session, furthest: int) -> Status.Trainer:
+    feed, is_validation = session.feed, session.subscription.is_validation
+    shares = (feed.seconds_starved, feed.seconds_held, session.seconds_blocked)
+    return Status.Trainer(
+        id=session.id,
+        name=session.subscription.name,
+        peer=session.peer,
+        split=pb.SPLIT_VALIDATION if is_validation else pb.SPLIT_TRAIN,
+        position=position_message(feed.cursor.position),
+        lag_rows=0 if is_validation else max(0, furthest - feed.cursor.position.row),
+        rows_per_second=session.rows.per_second,
+        skipped_rows=feed.cursor.skipped_rows,
+        bottleneck=bottleneck(*(meter.per_second for meter in shares)),
+        detached=feed.cursor.detached,
+        shared_memory=session.uses_ring,
+    )
+
+
+def _memory() -> dict[str, int]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    reserved = {f"cuda:{index}": torch.cuda.memory_reserved(index) for index in gpus}
+    return {"host": psutil.Process().memory_info().rss, **{name: size for name, size in reserved.items() if size}}
