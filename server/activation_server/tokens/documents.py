@@ -14,9 +14,9 @@ ATTENTION_COLUMN = "attention_mask"
 _LIST_COLUMNS = ("input_ids", "tokens", "token_ids", "messages", "conversation", "conversations")
 _USUAL_COLUMNS = ("text", "content", *_LIST_COLUMNS)
 
-Cursor = tuple[int, int, int]
+Cursor = tuple[int, int, int, int]
 """A place in a source's order. Only the source knows what the numbers mean."""
-START: Cursor = (0, 0, 0)
+START: Cursor = (0, 0, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +69,12 @@ def find_column(names: Sequence[str], wanted: str | None, where: str, advice: st
     found = matching_columns(names, wanted)
     if len(found) == 1:
         return found[0]
+    listed = f"{where} has the columns {[name[:60] for name in names[:40]]}"
     if found:
-        problem = f"could be read from any of the columns {found}"
-    elif wanted is None:
-        problem = f"has none of the usual columns ({', '.join(_USUAL_COLUMNS)})"
-    else:
-        problem = f"has no column {wanted!r}"
-    listed = [name[:60] for name in names[:40]]
-    raise InputError(f"{where} {problem}. Its columns are {listed}: set column to one.{'' if found else advice}")
+        raise InputError(f"{listed}, and any of {found} could be the data. Set column to one.")
+    if wanted is not None:
+        raise InputError(f"{listed}, but no column {wanted!r}.{advice}")
+    raise InputError(f"{listed}, and none has a usual name.{advice} Set column, or use one of {list(_USUAL_COLUMNS)}.")
 
 
 def make_document(value: object, column: str, where: str, attention: object = None) -> Document:
@@ -98,7 +96,7 @@ def make_document(value: object, column: str, where: str, attention: object = No
         if all(isinstance(item, dict) for item in value):
             return Document(list(value), where)
         if _is_ids(value):
-            return _token_row(np.asarray(value), attention, where)
+            return _token_row(np.asarray(value, dtype=np.int64 if isinstance(value, list) else None), attention, where)
     raise InputError(
         f"{where} has {repr(value)[:60]} in column {column!r}, which is not text, a list of whole token ids or "
         "a list of messages. Correct it, or set column to another."

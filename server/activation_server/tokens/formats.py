@@ -1,9 +1,15 @@
 """Reads one file, local or on the hub, a little at a time."""
 
+import bz2
 import csv
+import gzip
+import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import lzma
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -22,7 +28,21 @@ from activation_server.tokens.documents import (
     matching_columns,
 )
 
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+
+def _open_zstd(file: IO[bytes]) -> Any:
+    import pyarrow
+
+    # The zstandard package takes a truncated file for a whole one, which would end the epoch early.
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+_COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
 FORMATS = {
     ".txt": "text",
     ".jsonl": "json",
@@ -51,6 +71,8 @@ class DataFile:
     """An absolute path, or an hf:// address."""
     format: str
     source: Source
+    size: int | None = None
+    """A local file's bytes when it was fingerprinted."""
 
     @property
     def label(self) -> str:
@@ -63,13 +85,17 @@ class DataFile:
     def read(self, key: int, skip: int) -> Iterator[Document]:
         """The documents after the first `skip`, empty ones included. `key` orders a Parquet file's row groups."""
         try:
-            if self.format in ("parquet", "arrow"):
-                with self._open("rb") as file:
-                    yield from self._parquet(file, key, skip) if self.format == "parquet" else self._arrow(file, skip)
-            else:
-                reader = {"text": self._text, "json": self._json, "csv": self._csv}[self.format]
-                with self._open("rt", encoding="utf-8-sig") as file:
-                    yield from itertools.islice(reader(file), skip, None)
+            self._check_size()
+            with self._open() as file:
+                if self.format == "parquet":
+                    yield from self._parquet(file, key, skip)
+                elif self.format == "arrow":
+                    yield from self._arrow(file, skip)
+                else:
+                    reader = {"text": self._text, "json": self._json, "csv": self._csv}[self.format]
+                    with io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+                        yield from itertools.islice(reader(text), skip, None)
+            self._check_size()  # A file cut short under us would otherwise just end.
         except InputError:
             raise
         except UnicodeDecodeError as error:
@@ -77,11 +103,17 @@ class DataFile:
         except Exception as error:  # Codecs, pyarrow and the hub's client share no base class.
             raise InputError(f"{self.label} cannot be read as {self.format}: {one_line(error)}") from error
 
-    def _open(self, mode: str, encoding: str | None = None) -> Any:
+    def _check_size(self) -> None:
+        if self.size is not None and os.path.getsize(self.url) != self.size:
+            raise InputError(f"{self.label} has changed since the server started. Start again once it is complete.")
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
         # Not fsspec.open, which would take brackets and stars in a file's name for a pattern.
         system = fsspec.filesystem("hf" if self.url.startswith("hf://") else "file")
-        compression = _COMPRESSIONS.get(PurePosixPath(self.url.lower()).suffix)
-        return fsspec.core.OpenFile(system, self.url, mode, compression, encoding)
+        decompress = _COMPRESSIONS.get(PurePosixPath(self.url.lower()).suffix, nullcontext)
+        with system.open(self.url, "rb") as raw, decompress(raw) as file:
+            yield file
 
     def _text(self, file: IO[str]) -> Iterator[Document]:
         texts: Iterable[str]
@@ -131,15 +163,18 @@ class DataFile:
     def _csv(self, file: IO[str]) -> Iterator[Document]:
         csv.field_size_limit(2**31 - 1)  # The default refuses documents over 128 KiB.
         rows = csv.reader(file, delimiter=self.separator, strict=True)
-        label = self.label
+        label, above = self.label, 0
         try:
             header = next((row for row in rows if "".join(row).strip()), None)
             if header is None:
                 return
             column = find_column(header, self.source.column, label, _CSV_ADVICE)
             index = header.index(column)
+            # Under a header like "id, text", the space belongs to the separator. Otherwise it belongs to the text.
+            above, spaced = rows.line_num, header[-1].startswith(" ")
+            rows = csv.reader(file, delimiter=self.separator, strict=True, skipinitialspace=spaced)
             for row in rows:
-                where = f"{label}, line {rows.line_num},"
+                where = f"{label}, line {above + rows.line_num},"
                 if not "".join(row).strip():
                     yield EMPTY
                 elif len(row) == len(header):
@@ -151,7 +186,7 @@ class DataFile:
                     )
         except csv.Error as error:
             raise InputError(
-                f"{label}, line {rows.line_num}, is not valid CSV ({one_line(error)}). "
+                f"{label}, line {above + rows.line_num}, is not valid CSV ({one_line(error)}). "
                 f"Check its quotes, and that its separator is {self.separator!r}."
             ) from error
 

@@ -79,7 +79,7 @@ def open_hub(source: Source, split: str | None) -> Documents:
         builder = datasets.load_dataset_builder(source.path, source.subset, revision=source.revision)
     if builder.repo_id is None:
         raise InputError(f"{source.label} is neither a local path nor a data set on the Hugging Face Hub.")
-    identity = f"{source.path}@{builder.hash}/{builder.config.name}"
+    identity = f"{source.path}@{builder.hash}/{builder.config.name}"  # A hub builder's hash is the commit.
     if not source.streaming:
         with _explained(f"{source.label} cannot be downloaded"):
             builder.download_and_prepare()
@@ -92,8 +92,10 @@ def open_hub(source: Source, split: str | None) -> Documents:
     split = _choose_split(source, split, list(builder.config.data_files))
     urls = sorted(builder.config.data_files[split])
     card = _card_settings(builder.config)
-    formats = [FORMATS.get(suffix_of(url), "tensor") for url in urls]
-    if obstacles := [name for name in _CARD_SETTINGS if name in card] or (["file format"] * ("tensor" in formats)):
+    formats = [FORMATS.get(suffix_of(url), "") for url in urls]
+    obstacles = [f"card's setting {name!r}" for name in _CARD_SETTINGS if name in card]
+    obstacles += [f"file {url!r}" for url, kind in zip(urls, formats, strict=True) if kind in ("", "tensor")]
+    if obstacles:
         raise InputError(f"{source.label} cannot be streamed, because of its {obstacles[0]}. Set streaming = false.")
     source = source.model_copy(
         update={

@@ -1,6 +1,7 @@
 """`activation-server tokens`: what the data gives, without loading any weights."""
 
 import json
+import sys
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -45,12 +46,18 @@ def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int 
     _print_mix(config, kept)
     print("\nSamples")
     for path, sequence in samples.items():
-        print(f"  {path!r}: {vocabulary.decode(sequence.ids[:_SAMPLE_TOKENS])!r}")
+        _show(f"  {path!r}: {vocabulary.decode(sequence.ids[:_SAMPLE_TOKENS])!r}")
     print("\nLeft out" + (" (in all the data read so far, which may be more)" if read == max_sequences else ""))
     for cause, count in sorted(counts.items()):
         print(f"  {cause}: {count:,}")
     saved = _save(out, vocabulary, frequencies, min_count)
-    print(f"\nSaved the counts of {saved:,} ids, each served at least {min_count:,} times, to {str(out)!r}")
+    _show(f"\nSaved the counts of {saved:,} ids, each served at least {min_count:,} times, to {str(out)!r}")
+
+
+def _show(line: str) -> None:
+    """Prints the user's text, even where standard output cannot encode it."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _print_mix(config: Config, kept: Counter[str]) -> None:
@@ -59,7 +66,7 @@ def _print_mix(config: Config, kept: Counter[str]) -> None:
         asked[source.path] = asked.get(source.path, 0) + share
     print("\nMix")
     for path, share in asked.items():
-        print(f"  {path!r}: {kept[path] / max(1, kept.total()):.1%} (asked {share:.1%}), {kept[path]:,} tokens")
+        _show(f"  {path!r}: {kept[path] / max(1, kept.total()):.1%} (asked {share:.1%}), {kept[path]:,} tokens")
 
 
 def _save(out: Path, vocabulary: Vocabulary, frequencies: np.ndarray, min_count: int) -> int:

@@ -79,7 +79,7 @@ def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Documents:
     _allow_keys(source, f"local {kind} data", keys | _FORMAT_KEYS[kind])
     if kind == "tensor":
         return Tensors(paths, _identify(paths))
-    files = [DataFile(str(path.absolute()), kind, source) for path in paths]
+    files = [DataFile(str(path.absolute()), kind, source, path.stat().st_size) for path in paths]
     if kind == "text" and source.sample_by is None:
         logger.info('%s: each line is a document. For prose or code, set sample_by = "document".', source.label)
     reading = kind + "".join(sorted({file.separator for file in files if kind == "csv"}))

@@ -15,8 +15,8 @@ BUFFER_DOCUMENTS = 65_536
 class StreamedFiles:
     """Reads the files in a seeded order into a buffer, which is permuted and emptied whenever it is full.
 
-    Nothing stays behind in the buffer, so three numbers name any place: the file and the row at which a fill began,
-    and how much of that fill has been taken.
+    Nothing stays behind in the buffer, so four numbers name any place: a fill, the file and the row at which it began,
+    and how much of it has been taken.
     """
 
     def __init__(self, files: list[DataFile], identity: str) -> None:
@@ -24,17 +24,17 @@ class StreamedFiles:
         self.identity = identity
 
     def shuffled(self, key: int, start: Cursor) -> Iterator[tuple[Document, Cursor]]:
-        file, row, taken = start
+        fill, file, row, taken = start
         with closing(self._read(key, file, row)) as documents:
             while True:
                 buffer, empty, following = _fill(documents)
                 if following is None:
                     return
                 # Empty documents take no part in the order, so blank lines in a file do not change it.
-                order = permutation(derive_key(key, "buffer", _content_key(buffer)), len(buffer)).tolist()
+                order = permutation(derive_key(key, "buffer", fill), len(buffer)).tolist()
                 for place in range(taken, empty + len(buffer)):
-                    yield EMPTY if place < empty else buffer[order[place - empty]], (file, row, place + 1)
-                (file, row), taken = following, 0
+                    yield EMPTY if place < empty else buffer[order[place - empty]], (fill, file, row, place + 1)
+                fill, (file, row), taken = fill + 1, following, 0
                 buffer.clear()
 
     def _read(self, key: int, first: int, skip: int) -> Generator[tuple[Document, tuple[int, int]], None, None]:
@@ -60,8 +60,3 @@ def _fill(documents: Iterator[tuple[Document, tuple[int, int]]]) -> tuple[list[D
         if size >= BUFFER_BYTES or len(buffer) >= BUFFER_DOCUMENTS:
             break
     return buffer, empty, following
-
-
-def _content_key(buffer: list[Document]) -> str:
-    """Gives each fill a permutation of its own. Its row number would too, but that counts blank lines."""
-    return buffer[0].digest().hex() if buffer else ""

@@ -45,7 +45,7 @@ class Rows(ABC):
     def shuffled(self, key: int, start: Cursor) -> Iterator[tuple[Document, Cursor]]:
         order = Order(key, self.size)
         for place in range(start[0], self.size):
-            yield self.row(order[place]), (place + 1, 0, 0)
+            yield self.row(order[place]), (place + 1, 0, 0, 0)
 
 
 class Tensors(Rows):

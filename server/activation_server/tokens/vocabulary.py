@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,12 @@ from activation_server.digests import digest_json
 from activation_server.errors import InputError, one_line
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
-# Some templates write today's date, which would change the stream overnight. This is Llama 3's own default.
-_TEMPLATE_DATE = datetime(2024, 7, 26)
+# Some templates write the time, which would change the stream overnight. This macro shadows their clock with Llama 3's
+# own default date. (transformers does not let a function through as a template variable.)
+_DATE = {"Y": "2024", "y": "24", "B": "July", "b": "Jul", "m": "07", "-m": "7", "d": "26", "-d": "26", "A": "Friday"}
+_DATE |= {"a": "Fri", "H": "00", "M": "00", "S": "00"}
+_FILL_DATE = "".join(f" | replace('%{code}', '{value}')" for code, value in _DATE.items())
+_STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILL_DATE + " }}{% endmacro %}\n"
 _PROBE_TEXT = " Ünï\u0308code \ufb01 ½, CAPS isn't\t1234567\r\n\n  if x:  漢字 🙂 "
 _PROBE_CONVERSATION = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
@@ -26,7 +29,7 @@ class Vocabulary:
 
     def __init__(self, checkpoints: list[Checkpoint], tokenizers: list[Any], chat_model: int | None) -> None:
         self._first_model = checkpoints[0].label
-        self._tokenizer = next((tokenizer for tokenizer in tokenizers if tokenizer is not None), None)
+        self._tokenizer: Any = next((tokenizer for tokenizer in tokenizers if tokenizer is not None), None)
         self._chat = None if chat_model is None else tokenizers[chat_model]
         self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if self._backend is not None:  # tokenizer.json may carry the settings of its last use.
@@ -98,7 +101,8 @@ class Vocabulary:
         if not messages or not all(_is_message(message) for message in messages):
             raise InputError("a conversation must be a list of messages, each with a text 'role' and 'content'.")
         try:
-            return self._chat.apply_chat_template(list(messages), tokenize=False, strftime_now=_TEMPLATE_DATE.strftime)
+            template = _STOPPED_CLOCK + self._chat.get_chat_template()
+            return self._chat.apply_chat_template(list(messages), chat_template=template, tokenize=False)
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template rejects the conversation: {one_line(error)!r}") from error
 
@@ -125,6 +129,7 @@ class Vocabulary:
         return {
             "tokenizer": None if self._tokenizer is None else self._digest_tokenizer(),
             "chat_template": self._chat and digest_json([self._chat.chat_template, self._chat.special_tokens_map]),
+            "vocabulary_size": self.size,  # Logged ids were checked against it.
             "bos": self.bos,
             "eos": self.eos,
             "pad": self.pad,
