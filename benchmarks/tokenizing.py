@@ -1,0 +1,70 @@
+"""How fast text becomes sequences, and whether start-up grows with the corpus: `python -m benchmarks.tokenizing`."""
+
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from activation_server.checkpoints import resolve_checkpoints
+from activation_server.config import Config
+from activation_server.tokens.corpus import open_corpus
+from activation_server.tokens.demo import PythonTexts, demo_sources
+from activation_server.tokens.vocabulary import load_vocabulary
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+SIZES_MB = (40, 400)  # Both are past the shuffle buffer's 16 MiB, below which a corpus is simply read whole.
+TIMED_SEQUENCES = 8192  # Far enough to refill the shuffle buffer.
+TARGET_TOKENS_PER_SECOND = 300_000
+
+
+def run() -> list[str]:
+    lines = []
+    with tempfile.TemporaryDirectory() as folder:
+        for megabytes in SIZES_MB:
+            path = Path(folder, f"{megabytes}.jsonl")
+            _write_corpus(path, megabytes)
+            # A new process for each, or the first one's peak would hide the second's.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                first, rate, peak = pool.submit(_measure, path).result()
+            lines.append(
+                f"tokenizing {megabytes} MB of JSON Lines: {rate:,.0f} tokens/s (target {TARGET_TOKENS_PER_SECOND:,}), "
+                f"first sequence in {first:.2f} s, peak memory {peak / 2**20:,.0f} MiB"
+            )
+    return lines
+
+
+def _write_corpus(path: Path, megabytes: int) -> None:
+    """The demo's prose and code, over and over."""
+    tables = [PythonTexts(source["path"]) for source in demo_sources()]
+    records = (json.dumps({"text": table.row(index).value}) + "\n" for table in tables for index in range(table.size))
+    once = "".join(records).encode()
+    with path.open("wb") as file:
+        while file.tell() < megabytes * 10**6:
+            file.write(once)
+
+
+def _measure(path: Path) -> tuple[float, float, int]:
+    """Seconds to the first sequence, tokens a second from a cold start, and the process's peak bytes."""
+    config = Config(models=[MODEL], hook_point="unused", data=[str(path)], state_dir=path.with_suffix(".state"))
+    vocabulary = load_vocabulary(config, resolve_checkpoints(config))
+    start = time.perf_counter()
+    with closing(open_corpus(config, vocabulary)) as corpus:
+        tokens = len(corpus.train.get(0).ids)
+        first = time.perf_counter() - start
+        tokens += sum(len(corpus.train.get(index).ids) for index in range(1, TIMED_SEQUENCES))
+        return first, tokens / (time.perf_counter() - start), _peak_bytes()
+
+
+def _peak_bytes() -> int:
+    status = Path("/proc/self/status")
+    if status.exists():  # On Linux, ru_maxrss starts from the parent's peak.
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+if __name__ == "__main__":
+    print("\n".join(run()))
