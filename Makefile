@@ -1,0 +1,72 @@
+# Every target installs what it needs. Set-up writes only to standard error.
+
+PYTHON ?= python3
+CONFIG =
+ARGS =
+
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install --constraint constraints.txt
+PROTO = proto/activation_client/v1/activations.proto
+protoc = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
+
+.PHONY: help serve test lint proto check-proto check-wheel bench soak constraints
+.NOTPARALLEL:  # Two pips must not write to one environment.
+
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+serve: .venv/installed-server  ## Run the demo, or CONFIG=FILE; flags go in ARGS="..."
+	@exec $(BIN)/activation-server serve $(if $(CONFIG),"$(CONFIG)") $(ARGS)
+
+test: .venv/installed-test  ## Run the tests; pytest's arguments go in ARGS="..."
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/installed-lint  ## Run ruff on everything and mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+proto: .venv-protoc/installed  ## Regenerate the protocol's Python code
+	$(call protoc,client)
+
+check-proto: .venv-protoc/installed  ## Fail if that code is out of date
+	@rm -rf build/proto && mkdir -p build/proto
+	$(call protoc,build/proto)
+	@diff -ru -x __init__.py -x __pycache__ client/activation_client/v1 build/proto/activation_client/v1 \
+		|| { echo "error: the generated code is out of date; run make proto" >&2; exit 1; }
+
+check-wheel: .venv/installed-test  ## Try the wheel without extras, on the oldest libraries that it declares
+	$(BIN)/python -m pytest tests/packaging/check_wheel.py $(ARGS)
+
+bench: .venv/installed-bench  ## Run the benchmarks, with ARGS="..."
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/installed-test  ## Run the soak test, with ARGS="..."
+	$(BIN)/python -m tests.soak $(ARGS)
+
+constraints: .venv/installed-pip  ## Move every pin but torch's to the newest release that fits
+	$(BIN)/python .ci/refresh_constraints.py
+
+.venv/bin/pip .venv-protoc/bin/pip: %/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: Python 3.11 or later is needed; name one with PYTHON=")'
+	@$(PYTHON) -m venv $* >&2
+
+# The pip that comes with Python may be too old for dependency groups.
+.venv/installed-pip: constraints.txt | .venv/bin/pip
+	@$(INSTALL) --quiet pip >&2
+	@touch $@
+
+.venv/installed-server: pyproject.toml .venv/installed-pip
+	@$(INSTALL) --editable '.[server]' >&2
+	@touch $@
+
+.venv/installed-test .venv/installed-lint .venv/installed-bench: .venv/installed-%: .venv/installed-server
+	@$(INSTALL) --group $* >&2
+	@touch $@
+
+# Code from a newer generator would refuse the older protobuf that many trainers have.
+# This one needs that older protobuf itself, and so has an environment of its own.
+.venv-protoc/installed: Makefile | .venv-protoc/bin/pip
+	@.venv-protoc/bin/python -m pip install --quiet grpcio-tools==1.62.3 >&2
+	@touch $@
