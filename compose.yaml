@@ -1,0 +1,42 @@
+# docker compose up activation-server       on a host with an NVIDIA GPU
+# docker compose up activation-server-cpu   on any other
+# docs/docker.md describes the variables.
+
+x-server: &server
+  build:
+    context: .
+    dockerfile: docker/Dockerfile
+  command: serve ${ACTIVATION_CONFIG:-} --host 0.0.0.0 --port 50051 ${ACTIVATION_ARGS:-}
+  environment:
+    - ACTIVATION_TOKEN
+    - HF_TOKEN
+  ports:
+    # Loopback unless asked, because a port that Docker publishes gets past the host's firewall.
+    - "${ACTIVATION_HOST:-127.0.0.1}:${ACTIVATION_PORT:-50051}:50051"
+  volumes:
+    - models:/cache/huggingface
+    - state:/cache/activation-server
+    - compiled:/cache/compiled
+    - ${ACTIVATION_DIR:-.}:/workspace:ro
+  init: true # As process 1, the server would ignore a SIGTERM that came while it was still importing.
+  restart: on-failure:3 # Trainers carry on after a restart. The limit is for a bad config.
+
+services:
+  activation-server:
+    <<: *server
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  activation-server-cpu:
+    <<: *server
+    profiles: [cpu] # Starts only when it is named.
+
+volumes:
+  compiled:
+  models:
+  state:
