@@ -1,4 +1,4 @@
-"""Reads batches of activations from an activation server."""
+"""Reads batches of activations from an activation server, a recording or a prompt cache."""
 
 from activation_client.client import Batch, BufferClient, TracedSequence
 from activation_client.errors import (
@@ -11,18 +11,32 @@ from activation_client.errors import (
     StreamTimeoutError,
 )
 from activation_client.info import Info, Site
+from activation_client.prompts import (
+    ActivationsMismatchError,
+    ActivationsMissingError,
+    GetActivationsError,
+    load_activations,
+)
+from activation_client.recording import Recording
+from activation_client.recording_format import RecordingError
 
 __all__ = [
     "ActivationError",
+    "ActivationsMismatchError",
+    "ActivationsMissingError",
     "AuthenticationError",
     "Batch",
     "BufferClient",
     "EndOfStream",
+    "GetActivationsError",
     "Info",
+    "Recording",
+    "RecordingError",
     "RequestError",
     "ServerError",
     "Site",
     "StateMismatchError",
     "StreamTimeoutError",
     "TracedSequence",
+    "load_activations",
 ]

@@ -1,10 +1,13 @@
 """The subcommands and their flags."""
 
 import argparse
+import contextlib
 import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
+
+from pydantic import ByteSize, TypeAdapter
 
 from activation_server.commands.settings import add_config_arguments
 
@@ -23,6 +26,13 @@ def _whole(least: int, most: float = float("inf")) -> Callable[[str], int]:
     return whole_number
 
 
+def _size(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (size := int(TypeAdapter(ByteSize).validate_python(text))) > 0:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 1000000 or 256MiB")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="activation-server", description="Streams model activations to trainers.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("activation-server"))
@@ -39,7 +49,20 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics over HTTP")
     serve.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
     serve.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")
+    serve.add_argument("--replay", metavar="DIR", help="serve a recording, with no config and no models")
     add_config_arguments(serve)
+
+    record = command("record", "Write the shuffled stream to a folder. Run it again to continue.")
+    record.add_argument("--out", required=True, metavar="DIR", help="a folder, or any fsspec URL")
+    record.add_argument("--rows", type=_whole(1), metavar="N", help="stop after so many; by default, the whole stream")
+    record.add_argument(
+        "--max-shard-bytes", type=_size, metavar="SIZE", help="of activations in each shard (128MiB for a new folder)"
+    )
+    add_config_arguments(record)
+
+    verify = command("verify", "Check that a recording is finished, and that its shards are there and whole.")
+    verify.add_argument("recording", metavar="DIR", help="a folder, or any fsspec URL")
+    verify.add_argument("--deep", action="store_true", help="read every shard, and check its shapes and checksum")
 
     status = command("status", "Show what a server and its trainers are doing.")
     status.add_argument("address", nargs="?", default="localhost:50051", metavar="HOST:PORT")

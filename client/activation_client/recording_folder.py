@@ -1,0 +1,129 @@
+"""Reads a recording's files, from a local folder or any fsspec URL. It returns nothing that it has not checked."""
+
+import os
+import posixpath
+from typing import Any
+
+import numpy as np
+
+from activation_client.recording_format import (
+    MANIFEST,
+    Manifest,
+    RecordingError,
+    Shard,
+    checksum,
+    parse_manifest,
+    parse_shard,
+)
+
+
+class Folder:
+    """May be used from any thread. The stores' errors share no base class, hence the broad `except`s."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self.url = os.fspath(url)
+        if not self.url:
+            raise RecordingError("The recording's path is empty.")
+        self._source = self.url if "://" in self.url else os.path.abspath(os.path.expanduser(self.url))
+        try:
+            filesystem, self.root = self._connect()
+        except Exception as error:
+            raise self.failure("cannot be opened", error) from error
+        self.is_local = filesystem.protocol == ("file", "local")
+
+    @property
+    def filesystem(self) -> Any:
+        """Asked for each time, because a connection does not survive a fork. fsspec keeps one for each process."""
+        return self._connect()[0]
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.root, name)
+
+    def failure(self, what: str, error: Exception) -> RecordingError:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+        return RecordingError(f"{self.url!r} {what}: {cause.rstrip('.')}.")
+
+    def sizes(self) -> dict[str, int]:
+        """Of everything in the folder, by name. Empty if there is no such folder."""
+        try:
+            self.filesystem.invalidate_cache()
+            entries = self.filesystem.ls(self.root, detail=True)
+        except FileNotFoundError:
+            return {}
+        except Exception as error:
+            raise self.failure("cannot be listed", error) from error
+        if any(entry["name"] == self.root and entry["type"] == "file" for entry in entries):
+            raise RecordingError(f"{self.url!r} is a file, and a recording is a folder.")
+        # Some tools mark a folder in an object store with an empty object of its name.
+        inside = [entry for entry in entries if entry["name"].rstrip("/") != self.root.rstrip("/")]
+        return {posixpath.basename(entry["name"].rstrip("/")): entry["size"] for entry in inside}
+
+    def manifest(self) -> Manifest:
+        try:
+            data = self._read(MANIFEST)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise RecordingError(f"{self.url!r} is not a recording: it has no {MANIFEST}.") from error
+        except Exception as error:
+            raise self.failure("cannot be read", error) from error
+        return parse_manifest(data.tobytes(), repr(posixpath.join(self.url, MANIFEST)))
+
+    def finished_manifest(self) -> Manifest:
+        manifest = self.manifest()
+        if not manifest.complete:
+            raise self.unfinished(manifest)
+        return manifest
+
+    def unfinished(self, manifest: Manifest) -> RecordingError:
+        shorter = f", or add --rows {manifest.rows} to end it there" if manifest.rows else ""
+        return RecordingError(
+            f"The recording {self.url!r} is unfinished, with {manifest.rows:,} rows so far. "
+            f"Run the same `activation-server record` again to continue it{shorter}."
+        )
+
+    def check_size(self, shard: Shard, size: int | None) -> None:
+        if size is None:
+            raise self._damage(shard, "is missing")
+        if size != shard.bytes:
+            fault = "is cut short" if size < shard.bytes else "is altered"
+            raise self._damage(shard, f"{fault}: it has {size:,} bytes, and should have {shard.bytes:,}")
+
+    def check_sizes(self, manifest: Manifest) -> None:
+        sizes = self.sizes()
+        for shard in manifest.validation + manifest.train:
+            self.check_size(shard, sizes.get(shard.file))
+
+    def load(self, shard: Shard, manifest: Manifest) -> dict[str, np.ndarray]:
+        """Its tensors, fresh and writable."""
+        try:
+            data = self._read(shard.file)
+        except FileNotFoundError as error:
+            raise self._damage(shard, "is missing") from error
+        except Exception as error:
+            raise self.failure(f"has a shard, {shard.file}, that cannot be read", error) from error
+        self.check_size(shard, len(data))
+        if (found := checksum(data)) != shard.checksum:
+            raise self._damage(shard, f"is altered: its checksum is {found}, and should be {shard.checksum}")
+        try:
+            return parse_shard(data, shard, manifest)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise self._damage(shard, f"does not fit the manifest: {error}") from error
+
+    def _connect(self) -> tuple[Any, str]:
+        import fsspec  # Here, so that trainers that only stream do not pay for it.
+
+        if "://" not in self._source:  # fsspec would take a "::" in a folder's name for a chain of URLs.
+            return fsspec.filesystem("file"), self._source
+        return fsspec.core.url_to_fs(self._source)
+
+    def _read(self, name: str) -> np.ndarray:
+        """Not mapped: a mapped file could change after its check, and one that is cut short kills the process."""
+        if self.is_local:
+            with open(self.path(name), "rb", buffering=0) as file:
+                data, filled = np.empty(os.fstat(file.fileno()).st_size, np.uint8), 0
+                while count := file.readinto(data[filled:].data):
+                    filled += count
+                return data[:filled]
+        return np.frombuffer(self.filesystem.cat_file(self.path(name)), np.uint8).copy()
+
+    def _damage(self, shard: Shard, fault: str) -> RecordingError:
+        return RecordingError(f"Shard {shard.file} of {self.url!r} {fault}.")
