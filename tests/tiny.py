@@ -58,3 +58,13 @@ def save_model(folder, model=None, tokenizer=None):
     (model or random_model()).save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def save_adapter(folder, model, seed=0, **settings):
+    """Adds a LoRA with random weights to `model`, saves it, and returns the model with it merged in."""
+    import peft
+
+    torch.manual_seed(seed)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **settings))
+    adapted.save_pretrained(folder)
+    return adapted.merge_and_unload().eval()

@@ -51,8 +51,7 @@ def _wrap(model: Any, checkpoint: Checkpoint) -> Any:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are about hooks that nobody asked for.
+        with warnings.catch_warnings(action="ignore"):  # They are about hooks that nobody asked for.
             return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
     except ValueError as error:
         raise InputError(f"TransformerLens cannot run {checkpoint.label}: {one_line(error)[:300]}") from error
@@ -76,7 +75,8 @@ def _probe(bridge: Any, checkpoint: Checkpoint, hooks: list[Hook]) -> list[int]:
             near = difflib.get_close_matches(hook.name, known, n=3, cutoff=0.4) or ["blocks.0.hook_resid_post"]
             raise InputError(f"{checkpoint.label} has no hook_point {hook.name!r}. Near names: {', '.join(near)}.")
     try:
-        cache = _cache(bridge, hooks, torch.zeros(_PROBE_SHAPE, dtype=torch.long))
+        with warnings.catch_warnings(action="ignore"):  # A hook that does not fire is reported below.
+            cache = _cache(bridge, hooks, torch.zeros(_PROBE_SHAPE, dtype=torch.long))
     except ValueError as error:
         raise InputError(f"hook_point cannot be read from {checkpoint.label}: {one_line(error)}") from error
     widths = []

@@ -17,6 +17,8 @@ from activation_server.harvest.weights import add_adapter, empty_model, load_mod
 
 log = logging.getLogger(__name__)
 
+_MOST_VARIANTS = 64  # A block compiles once for each adapter, device and kind of attention.
+
 
 @dataclass(frozen=True)
 class _Layout:
@@ -100,22 +102,22 @@ class CutModel:
 
     def run(self, checkpoint: Checkpoint, ids: torch.Tensor) -> list[torch.Tensor]:
         """[batch, length, d_model] for each hook."""
-        with self._switched_to(checkpoint):
-            try:
-                return self._forward(ids)
-            except Exception as error:
-                if not self._compiled or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                log.warning(
-                    "%s cannot be compiled, so it runs eagerly, which is slower. Compiling needs a C compiler and "
-                    "Python's headers. The cause: %.300s",
-                    self._label,
-                    one_line(error),
-                )
-                self._compiled = False
-                for block in self._blocks:
-                    vars(block).pop("forward", None)
-                return self._forward(ids)
+        self._switch_to(checkpoint)
+        try:
+            return self._forward(ids)
+        except Exception as error:
+            if not self._compiled or isinstance(error, torch.OutOfMemoryError):
+                raise
+            log.warning(
+                "%s cannot be compiled, so it runs eagerly, which is slower. Compiling needs a C compiler and "
+                "Python's headers. The cause: %.300s",
+                self._label,
+                one_line(error),
+            )
+            self._compiled = False
+            for block in self._blocks:
+                vars(block).pop("forward", None)
+            return self._forward(ids)
 
     def _forward(self, ids: torch.Tensor) -> list[torch.Tensor]:
         extra = {}
@@ -127,12 +129,14 @@ class CutModel:
             self._decoder(input_ids=ids, use_cache=False, **extra)
         return [self._captured.pop(hook.name) for hook in self._hooks]
 
-    def _switched_to(self, checkpoint: Checkpoint) -> contextlib.AbstractContextManager[object]:
-        if self._peft and not checkpoint.adapter:
-            return self._peft.disable_adapter()
-        if len(self._adapters) > 1:
+    def _switch_to(self, checkpoint: Checkpoint) -> None:
+        if not self._peft:
+            return
+        if checkpoint.adapter:
+            self._peft.base_model.enable_adapter_layers()
             self._peft.set_adapter(self._adapters[checkpoint.identity], inference_mode=True)
-        return contextlib.nullcontext()
+        else:
+            self._peft.base_model.disable_adapter_layers()
 
     def _tap(self, hook: Hook, layout: _Layout) -> None:
         def capture(activations: torch.Tensor) -> None:
@@ -154,6 +158,7 @@ class CutModel:
         """Block by block, so that all of them, in every model of this shape, share one compilation."""
         # Deterministic, because choosing among reductions by timing them would change low bits between restarts.
         compiler = functools.partial(torch.compile, dynamic=False, fullgraph=True, options={"deterministic": True})
+        torch._dynamo.config.recompile_limit = _MOST_VARIANTS
         tapped_inside = {hook.block for hook in self._hooks if hook.point == "hook_resid_mid"}
         for index, block in enumerate(self._blocks):
             if index not in tapped_inside:

@@ -10,6 +10,7 @@ from activation_server.errors import InputError, one_line
 from activation_server.harvest.bridge import bridge_weight_bytes, bridge_widths
 from activation_server.harvest.cut import can_cut, cut_weight_bytes
 from activation_server.harvest.hooks import Hook
+from activation_server.harvest.weights import leaves_base_intact
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
         widths = [checkpoint.architecture.hidden_size] * len(hooks) if is_cut else bridge_widths(checkpoint, hooks)
         for hook, width in zip(hooks, widths, strict=True):
             sites_by_width.setdefault(width, f"{checkpoint.label} at {hook.name} has width {width}")
-        key = (checkpoint.base.identity if is_cut else checkpoint.identity, device, is_cut)
+        shares_base = leaves_base_intact(checkpoint) and is_cut
+        key = (checkpoint.base.identity if shares_base else checkpoint.identity, device, is_cut)
         if key not in placements:
             size = cut_weight_bytes(checkpoint, hooks, dtype) if is_cut else bridge_weight_bytes(checkpoint, dtype)
             placements[key] = Placement([], device, is_cut, size)

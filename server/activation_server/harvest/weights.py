@@ -10,6 +10,8 @@ import torch
 from activation_server.checkpoints import Checkpoint
 from activation_server.errors import InputError, one_line
 
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
 
 def empty_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype) -> Any:
     """The model's shapes, on the meta device."""
@@ -52,30 +54,57 @@ def load_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype, at
     return model.eval().requires_grad_(False)
 
 
+def leaves_base_intact(checkpoint: Checkpoint) -> bool:
+    """Whether its base can serve other checkpoints too. Trained biases, PiSSA and the like change it for good."""
+    if not checkpoint.adapter:
+        return True
+    settings = _adapter_settings(checkpoint)
+    return settings.peft_type == "LORA" and settings.bias == "none" and settings.init_lora_weights in _PLAIN_INITS
+
+
 def add_adapter(model: Any, checkpoint: Checkpoint, name: str) -> Any:
     """Returns the `PeftModel` around `model`, which is changed in place and may already be one."""
-    from peft import PeftConfig, PeftModel
+    from peft import PeftModel
 
-    adapter = checkpoint.adapter
-    assert adapter is not None
-    where = {"revision": adapter.commit, **({"subfolder": adapter.subfolder} if adapter.subfolder else {})}
-    try:
-        settings = PeftConfig.from_pretrained(adapter.name, **where)
+    settings = _adapter_settings(checkpoint)
+    with _adapter(checkpoint) as (source, where), warnings.catch_warnings(), _quiet_transformers():
+        warnings.simplefilter("ignore")  # Missing weights are checked below.
+        if isinstance(model, PeftModel):
+            model.add_adapter(name, settings)
+        else:
+            model = PeftModel(model, settings, adapter_name=name)
+        if missing := model.load_adapter(source, name, torch_device="cpu", **where).missing_keys:
+            raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
+    return model.eval()
+
+
+def _adapter_settings(checkpoint: Checkpoint) -> Any:
+    from peft import PeftConfig
+
+    with _adapter(checkpoint) as (source, where):
+        settings = PeftConfig.from_pretrained(source, **where)
         if settings.is_prompt_learning:
             raise ValueError("it adds virtual tokens, so its rows would not line up with the other sites'")
-        settings.inference_mode = True
-        with warnings.catch_warnings(), _quiet_transformers():
-            warnings.simplefilter("ignore")  # Missing weights are checked below.
-            if isinstance(model, PeftModel):
-                model.add_adapter(name, settings)
-            else:
-                model = PeftModel(model, settings, adapter_name=name)
-            report = model.load_adapter(adapter.name, name, torch_device="cpu", **where)
-        if report.missing_keys:
-            raise ValueError(f"it lacks {len(report.missing_keys)} weights, such as {report.missing_keys[0]}")
+        if getattr(settings, "layer_replication", None):
+            raise ValueError("it repeats blocks, so their numbers would not be the base model's")
+        if getattr(settings, "alora_invocation_tokens", None):
+            raise ValueError("it is switched on by tokens in the input, which only PEFT's own forward pass does")
+    settings.inference_mode = True
+    return settings
+
+
+@contextlib.contextmanager
+def _adapter(checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Where PEFT finds it. Whatever goes wrong meanwhile is put down to the adapter."""
+    adapter = checkpoint.adapter
+    assert adapter is not None
+    try:
+        yield (
+            adapter.name,
+            {"revision": adapter.commit} | ({"subfolder": adapter.subfolder} if adapter.subfolder else {}),
+        )
     except Exception as error:
-        raise InputError(f"the adapter of {checkpoint.label!r} cannot be used: {one_line(error)}") from error
-    return model.eval()
+        raise InputError(f"the adapter of {checkpoint.label!r} cannot be used: {one_line(error)[:500]}") from error
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios between contestants that take turns in one run."""

@@ -1,0 +1,17 @@
+import numpy as np
+
+from activation_server.checkpoints import resolve_checkpoints
+from activation_server.config.loading import validate
+from activation_server.harvest.harvester import Harvester
+from activation_server.harvest.plan import plan_harvest
+from tests import tiny
+
+
+def harvester_for(models, hook_point, **changes):
+    settings = {"data": ["unread"], "seq_len": 160, "dtype": "float32", "device": "cpu"}
+    config = validate(settings | {"models": models, "hook_point": hook_point} | changes)
+    return Harvester(config, plan_harvest(config, resolve_checkpoints(config)))
+
+
+def random_ids(*lengths):
+    return [np.random.default_rng(length).integers(0, tiny.VOCAB_SIZE, length) for length in lengths]
