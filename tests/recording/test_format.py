@@ -1,0 +1,150 @@
+"""The format: its page, its fixture, and the damage that readers must notice."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from activation_client import Recording, RecordingError, RequestError, Site
+from activation_client.recording_format import checksum
+from activation_server.recording.replay import ReplayStream
+from tests.recording.support import Counting, contents, edit_manifest, flip_bit, read_plainly, record_stream
+from tests.streams import hidden_states, places, read_rows, stream_of
+
+FIXTURE = Path(__file__).parent / "format-1"
+PAGE = Path(__file__).parents[2] / "docs" / "recording-format.md"
+
+
+def code_on_the_page(folder):
+    names = {"folder": folder}
+    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
+        exec(block, names)
+    return names
+
+
+def test_the_pages_code_reads_the_live_streams_rows_with_only_json_and_safetensors(settings, recording):
+    page, stream = code_on_the_page(recording), stream_of(settings)
+    shards, (labels, _, acts) = list(page["read_shards"](recording)), read_rows(stream)
+    manifest = json.loads((recording / "manifest.json").read_text())
+
+    assert torch.equal(torch.cat([shard["activations"] for shard in shards]), acts)
+    for name in labels.dtype.names:
+        assert torch.cat([shard[name] for shard in shards]).tolist() == labels[name].tolist()
+    for shard in manifest["train"] + manifest["validation"]:
+        assert page["checksum"]((recording / shard["file"]).read_bytes()) == shard["checksum"]
+    assert manifest["sites"] == [
+        {"model": m, "hook": "blocks.2.hook_resid_pre", "layer": 2} for m in settings["models"]
+    ]
+    assert (manifest["format"], manifest["rows"], manifest["config"]["seq_len"]) == (1, 464, 9)
+    assert set(re.findall(r"`(\w+)`", PAGE.read_text())) >= {*manifest, *manifest["train"][0], *shards[0]}
+
+
+def test_recorded_values_over_the_factors_are_the_models_own(settings, recording, token_file):
+    found, stream = Recording(recording, "validation"), stream_of(settings)
+    (shard,) = found.shards()
+    sequences = [stream.trace(id).token_ids for id in shard.sequence.tolist()]
+    raw = torch.stack([torch.stack(hidden_states(model, sequences, 2)) for model in settings["models"]], dim=2)
+
+    assert (len(found), found.n_shards, shard.acts.dtype) == (44, 1, torch.bfloat16)
+    expected = raw[torch.arange(44), shard.position] * torch.tensor(found.factors)[:, None]
+    torch.testing.assert_close(shard.acts.float(), expected, rtol=2**-8, atol=1e-4)
+    assert shard.token_ids.tolist() == [ids[at] for ids, at in zip(sequences, shard.position.tolist(), strict=True)]
+
+
+def test_the_format_1_fixture_opens_and_replays_in_the_order_that_it_always_has():
+    found, plain = Recording(FIXTURE), read_plainly(FIXTURE)
+    labels, _, acts = read_rows(ReplayStream(str(FIXTURE), epochs=2))
+
+    assert (len(found), len(Recording(FIXTURE, "validation")), found.d_model, found.n_shards) == (48, 8, 32, 5)
+    assert found.sites == (Site("base", "blocks.2.hook_resid_pre"), Site("chat", "blocks.2.hook_resid_pre"))
+    assert torch.equal(torch.cat([shard.acts for shard in found.shards()]), plain["activations"])
+    assert torch.equal(acts[:48], plain["activations"]) and places(labels[:48]) == places(plain)
+    # Pinned when format 1 was made. Never make the fixture again: saved states and recordings depend on these.
+    assert (
+        hashlib.sha256(b"".join(data for _, data in sorted(contents(FIXTURE).items()))).hexdigest()[:16]
+        == "0cf71b9713c8bb2e"
+    )
+    assert places(labels[48:54]) == [(5, 8), (0, 6), (2, 7), (2, 1), (3, 3), (0, 3)]
+    assert labels["page"][48] == 6420598418833408
+
+
+@pytest.mark.parametrize("size", [0, 1, 4095, 4096, 4097, (4 << 20) + 4096, (9 << 20) + 13])
+def test_the_checksum_is_the_pages_at_any_size(size):
+    data = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+    assert checksum(data) == code_on_the_page(FIXTURE)["checksum"](data.tobytes())
+
+
+def test_the_checksum_notices_damage_that_a_plain_sum_would_not():
+    words = np.random.default_rng(0).integers(0, 2**63, (8, 512), np.uint64)
+    swapped_words, swapped_lines, two_signs = words.copy(), words[[1, 0, *range(2, 8)]], words.copy()
+    swapped_words[0, :2] = words[0, 1::-1]
+    two_signs[3, [5, 9]] ^= np.uint64(1 << 63)
+
+    assert len({checksum(w.view(np.uint8).ravel()) for w in (words, swapped_words, swapped_lines, two_signs)}) == 4
+
+
+def test_a_flipped_bit_anywhere_in_a_shard_is_refused(tmp_path):
+    folder = record_stream(Counting(2), tmp_path / "out", 48)
+    found, path = Recording(folder), folder / "train-000000.safetensors"
+    for byte in range(path.stat().st_size):
+        flip_bit(path, byte)
+        with pytest.raises(RecordingError, match="altered"):
+            found.shard(0)
+        flip_bit(path, byte)
+    assert found.shard(0).sequence.tolist() == [0, 1]
+
+
+def test_verify_names_each_missing_cut_and_altered_shard(launch, recording, made):
+    (recording / "train-000001.safetensors").unlink()
+    (recording / "validation-000000.safetensors").write_bytes(b"cut")
+    flip_bit(recording / "train-000007.safetensors")
+    sound, quick, deep = (launch("verify", *a) for a in [(made[1], "--deep"), (recording,), (recording, "--deep")])
+
+    def named(process):
+        assert process.wait() == 1 and "Traceback" not in process.stderr
+        return re.findall(r"Shard (\S+)\.safetensors .* is (missing|cut|altered)", process.stdout)
+
+    assert sound.wait() == 0 and sound.stdout.startswith("complete: 464 rows and 44 validation rows in 11 shards")
+    assert named(quick) == [("validation-000000", "cut"), ("train-000001", "missing")]
+    assert named(deep) == [*named(quick), ("train-000007", "altered")]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format=2), "format 2, and this version reads 1"),
+        (lambda m: m.pop("factors"), "'factors' is missing"),
+        (lambda m: m["factors"].pop(), "2 sites, and the factors"),
+        (lambda m: m.update(factors=[1.0, float("nan")]), "factors"),
+        (lambda m: m.update(complete="false"), "complete is 'false'"),
+        (lambda m: m.update(sites=None), "damaged"),
+        (lambda m: m.update(d_model=16), "mean and std"),
+        (lambda m: m["train"].pop(), "rows is 464, and its shards hold 450"),
+        (lambda m: m["train"].pop(3), "out of order"),
+        (lambda m: m["train"][0].update(file="../train-000000.safetensors"), "out of order"),
+        (lambda m: (m["train"][0].update(rows=49), m.update(rows=463)), r"\[50\], and the manifest says I64 \[49\]"),
+        (lambda m: m["train"][0].update(end=[0, 0, 1]), "does not end where the manifest says"),
+    ],
+)
+def test_a_damaged_or_later_manifest_is_refused_with_the_cause(recording, change, message):
+    edit_manifest(recording, change)
+    with pytest.raises(RecordingError, match=message):
+        Recording(recording).shard(0)
+
+
+def test_keys_that_a_later_release_adds_are_ignored(recording):
+    edit_manifest(recording, lambda m: [t.update(new=1) for t in (m, m["config"], m["sites"][0], m["train"][0])])
+    assert len(read_rows(ReplayStream(str(recording)))[0]) == 464
+
+
+def test_what_is_not_a_recording_is_refused(recording, tmp_path):
+    (recording / "manifest.json").write_bytes((recording / "manifest.json").read_bytes()[:-9])
+    for path, message in [(tmp_path, "no manifest.json"), (recording, "damaged"), ("", "empty"), ("x://y", "x://y")]:
+        with pytest.raises(RecordingError, match=message):
+            Recording(path)
+    with pytest.raises(RequestError, match="no validation split"):
+        Recording(record_stream(Counting(2), tmp_path / "plain", 48), "validation")
