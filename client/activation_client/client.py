@@ -118,6 +118,7 @@ class BufferClient:
         self._reader: Reader | None = None
         self._stop_reader: Callable[[], object] | None = None
         self._closed = False
+        self._made_in_worker = torch.utils.data.get_worker_info() is not None
 
     def next(self) -> torch.Tensor:
         """A fresh `[batch, sites, d_model]` tensor. Raises `EndOfStream` after the last."""
@@ -231,7 +232,8 @@ class BufferClient:
         if self._closed:
             raise ActivationError("The client is closed.")
         worker = torch.utils.data.get_worker_info()
-        if worker and worker.num_workers > self._subscribe.world_size:
+        # Only a client that was made in the worker can have been given a rank of its own.
+        if worker and worker.num_workers > (self._subscribe.world_size if self._made_in_worker else 1):
             raise RequestError(
                 f"Each of the DataLoader's {worker.num_workers} workers would read the same rows. Use num_workers=0: "
                 "the client already prefetches."

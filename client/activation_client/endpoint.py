@@ -73,7 +73,7 @@ class Endpoint:
         patience = Patience(self.address, timeout)
         while True:
             try:
-                response = self.call_once(method, request, response_type, min(timeout, 86_400))
+                response = self.call_once(method, request, response_type, min(patience.seconds_left, 86_400))
             except grpc.RpcError as error:
                 patience.check(self.explain(error), progressed=False, longest_step=timeout)
             else:

@@ -8,6 +8,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from activation_client.errors import RequestError
+
 _SPARE_BLOCKS = 4
 
 
@@ -29,7 +31,10 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     """With its index, because the current device differs between threads."""
     if device is None:
         device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
-    return torch.empty(0, device=device).device
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # A build without CUDA asserts.
+        raise RequestError(f"device {device!r} cannot be used: {error}") from error
 
 
 class HostLanding:

@@ -1,5 +1,6 @@
 """Checks a client's options, and turns them into a subscription."""
 
+import contextlib
 import operator
 import os
 import socket
@@ -13,9 +14,10 @@ _SPLITS = {"train": pb.SPLIT_TRAIN, "validation": pb.SPLIT_VALIDATION}
 
 
 def whole_number(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
+            return number
+    raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
 
 
 def _one_of(name: str, value: object, choices: Sequence[str]) -> None:
@@ -45,8 +47,9 @@ def subscription(
         raise RequestError("Ranks must stay aligned, so with world_size > 1 there is no start='live' or on_gap='skip'.")
     if sites is not None and not len(sites):
         raise RequestError("sites is empty. Leave it out to get them all.")
+    label = f"{socket.gethostname()}:{os.getpid()}" if name is None else str(name)
     return pb.Subscribe(
-        name=f"{socket.gethostname()}:{os.getpid()}" if name is None else str(name),
+        name=label.encode(errors="backslashreplace").decode(),  # One taken from a path may not be Unicode.
         split=_SPLITS[split],
         batch_size=None if batch_size is None else whole_number("batch_size", batch_size, 1),
         sites=[] if sites is None else [whole_number("each of sites", site, 0) for site in sites],

@@ -23,6 +23,10 @@ class Patience:
         self._next_log = _FIRST_LOG_SECONDS
         self.waited = 0.0
 
+    @property
+    def seconds_left(self) -> float:
+        return self._timeout - self._stalled
+
     def check(self, reason: str, progressed: bool, longest_step: float = 1.0) -> None:
         now = time.monotonic()
         # A longer gap means that this process was itself suspended, which is no fault of the server's.

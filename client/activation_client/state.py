@@ -1,5 +1,7 @@
 """Where a trainer is in its stream, and the saved form of that."""
 
+import operator
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -33,7 +35,13 @@ class State:
             "factors": None if identity is None else list(identity.factors),
             "rows": self.rows,
             "skipped_rows": self.skipped_rows,
+            "check": self._check(),
         }
+
+    def _check(self) -> int:
+        """The server compares the identity, but cannot tell an altered position from a true one."""
+        place = [] if self.position is None else [getattr(self.position, name) for name in _POSITION_FIELDS]
+        return zlib.crc32(" ".join(map(str, [self.split, *place, self.rows, self.skipped_rows])).encode())
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
@@ -47,8 +55,13 @@ class State:
             position = identity = None
             if saved["fingerprint"] is not None or saved["position"] is not None:
                 identity = pb.Identity(fingerprint=dict(saved["fingerprint"]), factors=list(saved["factors"]))
-            if saved["position"] is not None or saved["rows"]:
-                position = pb.Position(**{name: int(saved["position"][name]) for name in _POSITION_FIELDS})
-            return cls(saved["split"], position, identity, int(saved["rows"]), int(saved["skipped_rows"]))
+            if saved["position"] is not None:
+                position = pb.Position(**{name: operator.index(saved["position"][name]) for name in _POSITION_FIELDS})
+            rows, skipped_rows = operator.index(saved["rows"]), operator.index(saved["skipped_rows"])
+            state = cls(saved["split"], position, identity, rows, skipped_rows)
+            intact = saved["check"] == state._check()
         except (KeyError, TypeError, ValueError) as error:
             raise StateMismatchError(f"The state is damaged: {error!r}.") from error
+        if not intact:
+            raise StateMismatchError("The state is damaged: its position or counts were changed after it was saved.")
+        return state
