@@ -2,7 +2,10 @@
 
 import argparse
 import json
+import os
+import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -18,6 +21,7 @@ from activation_server.errors import InputError
 from activation_server.units import format_bytes
 
 _WATCH_SECONDS = 1.0
+_PIPE_COLUMNS = 400  # So that no line is wrapped for grep.
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,7 +35,14 @@ def run(arguments: argparse.Namespace) -> None:
                 return pb.GetStatusResponse(state=endpoint.explain(error), bottleneck="none")
             raise InputError(f"{endpoint.address}: {endpoint.explain(error)}") from error
 
-    console = Console()
+    try:
+        _show(fetch, arguments)
+    except BrokenPipeError:  # As in `status --watch --json | head`. What is still buffered needs somewhere to go.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _show(fetch: Callable[[], pb.GetStatusResponse], arguments: argparse.Namespace) -> None:
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
     if arguments.watch and not arguments.json and console.is_terminal:
         with Live(render(fetch()), console=console, auto_refresh=False) as live:
             while True:
@@ -41,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             print(json.dumps(as_json(fetch())), flush=True)
         else:
-            console.print(render(fetch()), width=None if console.is_terminal else 200)
+            console.print(render(fetch()))
         if not arguments.watch:
             return
         time.sleep(_WATCH_SECONDS)

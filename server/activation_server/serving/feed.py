@@ -63,7 +63,7 @@ class Feed:
         while taken < wanted.global_batch:
             found = self._read(wanted.global_batch - taken)
             if found is Wait.END:
-                self._end(start, taken)
+                self._end(start, taken + cursor.skipped_rows - skipped_before)
                 return None
             if isinstance(found, Wait):
                 said_at = await self._wait(found, said_at, say_waiting)
@@ -86,11 +86,11 @@ class Feed:
         self._pump.nudge()
         return self._pump.schedule.read(cursor, max_rows, time.monotonic())
 
-    def _end(self, start: Position, taken: int) -> None:
-        if start == BEGINNING:
-            size = self._subscription.global_batch
-            raise Refusal(f"The whole split has {taken} rows, which is less than one batch of {size}.")
-        self.rows_left_out = taken
+    def _end(self, start: Position, rows_left: int) -> None:
+        size = self._subscription.global_batch
+        if start == BEGINNING and rows_left < size:
+            raise Refusal(f"The whole split has {rows_left} rows, which is less than one batch of {size}.")
+        self.rows_left_out = rows_left
 
     async def _wait(self, wait: Wait, said_at: float, say_waiting: Callable[[str, bool], Awaitable[None]]) -> float:
         began = time.monotonic()

@@ -16,6 +16,7 @@ Request = TypeVar("Request", bound=Message)
 
 MAX_TRAINERS = 256
 MAX_BATCH_BYTES = 2 << 30
+LEAST_ALLOWANCE_BYTES = 4 << 30
 MAX_CREDIT = 64
 MAX_REQUEST_BYTES = 1 << 20
 MAX_NAME_CHARACTERS = 200
@@ -36,6 +37,11 @@ def parse(message: bytes, kind: type[Request]) -> Request:
         return kind.FromString(message)
     except DecodeError as error:
         raise Refusal(f"The message is not a {kind.__name__}.") from error
+
+
+def allowance_bytes(description: Description) -> int:
+    """The most that all trainers' batches may hold outside the windows. Their rings may hold as much again."""
+    return max(LEAST_ALLOWANCE_BYTES, MAX_TRAINERS * description.batch_size * description.row_bytes)
 
 
 def identity_of(description: Description) -> pb.Identity:

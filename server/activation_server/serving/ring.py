@@ -43,8 +43,10 @@ class Ring:
             release = resources.pop_all().close
         self._handover.add_done_callback(lambda task: release())
 
-    def withdraw_offer(self) -> None:
+    def close(self) -> None:
+        """Unmaps it now. A cancelled task and its traceback are a cycle, which may keep this object for hours."""
         self._handover.cancel()
+        del self.slots
 
     async def _hand_over(self, listener: socket.socket, descriptor: int) -> None:
         loop = asyncio.get_running_loop()

@@ -93,6 +93,8 @@ class Schedule:
             return Wait.FREE_PASS
         if cursor.position < home.window.start:
             assert cursor.may_skip
+            if home.window.end == home.origin and not home.window.finished:
+                return Wait.HARVEST  # Until it gives rows, nothing shows that the pass began at a real position.
             cursor.skipped_rows += max(0, home.window.start.row - cursor.position.row)
             cursor.position = home.window.start
         if (piece := home.window.read(cursor.position, max_rows)) is None:
@@ -112,18 +114,18 @@ class Schedule:
         if not self.passes and not self.cursors:
             self._open(BEGINNING)  # So that the first trainer finds the buffer full.
         wanting = sorted(filter(self._wants_rows, self.passes), key=lambda pass_: pass_.window.end)
+        for pass_ in wanting:
+            self._trim(pass_)  # Or trainers that join at the oldest row during each step would stretch the window.
         if len(wanting) < 2:
             return wanting[0] if wanting else None
         cycle, turn = divmod(next(self._turns), _TURNS)
         return wanting[0] if turn else wanting[1 + cycle % (len(wanting) - 1)]
 
     def append(self, pass_: Pass, slabs: list[Slab]) -> None:
+        self._place_homeless()  # Those that came during the step may need the rows that are about to go.
         for slab in slabs:
             pass_.window.append(slab)
-        needed = min((cursor.position for cursor in pass_.holders), default=pass_.window.end)
-        if not pass_.cursors and not pass_.has_served:
-            needed = pass_.origin
-        pass_.window.trim(self.policy.window_bytes, needed)
+        self._trim(pass_)
 
     def retire(self, pass_: Pass) -> None:
         """Frees it. Its cursors keep their positions, and are placed again."""
@@ -132,13 +134,23 @@ class Schedule:
         self.passes.remove(pass_)
 
     def settle(self, now: float) -> None:
-        self._detach_stalled(now)
-        homeless = [cursor for cursor in self.cursors if cursor.home is None and not cursor.detached]
-        for cursor in sorted(homeless, key=lambda cursor: (cursor.live, cursor.may_skip, cursor.position)):
-            self._move(cursor, self._join_running(cursor) or self._find_pass(cursor))
+        self._place_homeless()
         for cursor in self.cursors:
             if cursor.home and (best := self._leading_pass_at(cursor.position)):
                 self._move(cursor, best)
+        self._detach_stalled(now)  # Only now is it known who has no pass, and who is in whose way.
+        self._place_homeless()
+
+    def _place_homeless(self) -> None:
+        homeless = [cursor for cursor in self.cursors if cursor.home is None and not cursor.detached]
+        for cursor in sorted(homeless, key=lambda cursor: (cursor.live, cursor.may_skip, cursor.position)):
+            self._move(cursor, self._join_running(cursor) or self._find_pass(cursor))
+
+    def _trim(self, pass_: Pass) -> None:
+        needed = min((cursor.position for cursor in pass_.holders), default=pass_.window.end)
+        if not pass_.cursors and not pass_.has_served:
+            needed = pass_.origin
+        pass_.window.trim(self.policy.window_bytes, needed)
 
     def _wants_rows(self, pass_: Pass) -> bool:
         """Only half of a window is filled ahead, so that the other half can serve a trainer that comes back."""

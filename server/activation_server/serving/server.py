@@ -56,10 +56,9 @@ async def _serve(open_stream: Opener, access: Access) -> None:
     if access.metrics_port is not None:
         _start_metrics(service, access, access.metrics_port)
     await server.start()
-    log.info("Bound to %s. Trainers may connect now, and will wait.", address)
 
     async def load_and_harvest() -> None:
-        worker = Worker()
+        worker = Worker("harvest")
         stream, policy = await worker.run(open_stream, lambda activity: setattr(service, "activity", activity))
         service.activity = "harvesting the validation split"
         pump = Pump(stream, await worker.run(harvest_validation, stream), policy, worker)
@@ -73,6 +72,7 @@ async def _serve(open_stream: Opener, access: Access) -> None:
     work = asyncio.create_task(load_and_harvest())
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+    log.info("Bound to %s. Trainers may connect now, and will wait.", address)
     try:
         await work
     except asyncio.CancelledError:

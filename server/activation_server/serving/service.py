@@ -21,6 +21,8 @@ from activation_server.serving.requests import (
     MAX_TRAINERS,
     SUBSCRIBE_SECONDS,
     Refusal,
+    Subscription,
+    allowance_bytes,
     check_identity,
     check_subscription,
     identity_of,
@@ -28,6 +30,7 @@ from activation_server.serving.requests import (
 )
 from activation_server.serving.session import Session
 from activation_server.serving.status import status_of
+from activation_server.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class Service:
         self._n_streams = 0
         self._sent_rows = Meter()
         self._left_out: collections.Counter[str] = collections.Counter()
+        self._tracer = Worker("trace")  # A trace may read much data, and must delay neither batches nor stopping.
         self.has_had_callers = False
 
     def open(self, pump: Pump) -> None:
@@ -66,7 +70,8 @@ class Service:
     def handler(self) -> grpc.GenericRpcHandler:
         def unary(method: Callable[[bytes], Awaitable[Message]]) -> grpc.RpcMethodHandler:
             async def handle(request: bytes, context: Any) -> bytes:
-                return (await self._guard(method(request), context)).SerializeToString()
+                response = await self._guard(method(request), context)
+                return b"" if response is None else response.SerializeToString()  # None if the caller has gone.
 
             return grpc.unary_unary_rpc_method_handler(handle)
 
@@ -130,7 +135,7 @@ class Service:
     async def _get_sequence(self, message: bytes) -> pb.GetSequenceResponse:
         request = parse(message, pb.GetSequenceRequest)
         try:
-            trace = await asyncio.to_thread(self._checked(request).stream.trace, request.sequence)
+            trace = await self._tracer.run(self._checked(request).stream.trace, request.sequence)
         except IndexError as error:
             raise Refusal(f"There is no sequence {request.sequence}.") from error
         return pb.GetSequenceResponse(**vars(trace))
@@ -154,19 +159,35 @@ class Service:
 
     async def _run_session(self, context: Any, request: pb.Subscribe, pump: Pump) -> None:
         subscription = check_subscription(request, pump.stream.description)
+        ring_room = self._check_memory(subscription, pump)
+        peer = context.peer()
         feed = Feed(pump, subscription)
-        session = Session(context, subscription, feed, self._sent_rows)
+        session = Session(context, peer, subscription, feed, self._sent_rows)
         self._sessions.append(session)
         level = logging.DEBUG if subscription.is_validation else logging.INFO
         log.log(level, "Trainer %r has connected", subscription.name)
         try:
-            await session.run(self._info)
+            await session.run(self._info, ring_room)
         finally:
             feed.close()
             self._sessions.remove(session)
             if feed.rows_left_out and not subscription.is_validation and not subscription.rank:
                 self._left_out["rows in last partial batches"] += feed.rows_left_out
             log.log(level, "Trainer %r has left, at row %s", subscription.name, f"{feed.cursor.position.row:,}")
+
+    def _check_memory(self, subscription: Subscription, pump: Pump) -> int:
+        """Returns the bytes that are left for its ring."""
+        description = pump.stream.description
+        allowance = allowance_bytes(description)
+        # A batch keeps its rows' slabs alive, with every site, however few were asked for.
+        rows = subscription.batch_size + sum(session.subscription.batch_size for session in self._sessions)
+        if (needed := rows * description.row_bytes) > allowance:
+            raise Refusal(
+                f"One batch for each trainer would take {needed} bytes, and the limit is {allowance}. "
+                "Ask for a smaller batch_size.",
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+            )
+        return allowance - sum(session.ring_bytes for session in self._sessions)
 
 
 async def _read_subscription(context: Any) -> pb.Subscribe:

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-import math
+import time
+import traceback
 from typing import Any
 
 import grpc
@@ -24,9 +25,9 @@ _ids = itertools.count(1)
 
 
 class Session:
-    def __init__(self, context: Any, subscription: Subscription, feed: Feed, server_rows: Meter) -> None:
+    def __init__(self, context: Any, peer: str, subscription: Subscription, feed: Feed, server_rows: Meter) -> None:
         self.id = next(_ids)
-        self.peer: str = context.peer()
+        self.peer = peer
         self.subscription = subscription
         self.feed = feed
         self.rows = Meter()
@@ -41,9 +42,15 @@ class Session:
         self._has_had_credit = False
         self._trainer_is_done = False
         self._heard = asyncio.Event()
+        self._began_at = time.monotonic()
 
-    async def run(self, info: pb.Info) -> None:
-        if self.subscription.wants_ring and RINGS_AVAILABLE:
+    @property
+    def ring_bytes(self) -> int:
+        return self._ring.slots.size if self._ring else 0
+
+    async def run(self, info: pb.Info, ring_room: int) -> None:
+        ring_fits = self._prefetch * self.subscription.batch_bytes <= ring_room
+        if self.subscription.wants_ring and RINGS_AVAILABLE and ring_fits:
             with contextlib.suppress(OSError):  # A sandbox may forbid it. Chunks always work.
                 self._ring = Ring(self._prefetch, self.subscription.batch_bytes)
         try:
@@ -51,13 +58,22 @@ class Session:
             await self._write(started=pb.Started(info=info, prefetch=self._prefetch, ring=offer))
             async with asyncio.TaskGroup() as tasks:
                 listening = tasks.create_task(self._listen())
-                await self._send_batches()
+                try:
+                    await self._send_batches()
+                except BaseException as error:
+                    # The error ends up in a reference cycle, where its frames would keep a batch and the ring alive.
+                    traceback.clear_frames(error.__traceback__)
+                    raise
                 listening.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
-            if self._ring:
-                self._ring.withdraw_offer()
+            self._drop_ring()
+
+    def _drop_ring(self) -> None:
+        if self._ring:
+            self._ring.close()
+        self._ring = None
 
     async def _listen(self) -> None:
         while (message := await self._context.read()) is not grpc.aio.EOF:
@@ -82,10 +98,10 @@ class Session:
             raise Refusal(message, grpc.StatusCode.RESOURCE_EXHAUSTED)
         self._credit += credit.batches
         self._has_had_credit = True
-        if 0 < credit.waited_seconds < math.inf:
-            self.seconds_blocked.add(credit.waited_seconds)
-        if self._ring:
-            self._ring.withdraw_offer()
+        if credit.waited_seconds > 0:  # What it waited for the server to start says nothing of the wire.
+            self.seconds_blocked.add(min(credit.waited_seconds, time.monotonic() - self._began_at))
+        if not self.uses_ring:
+            self._drop_ring()
 
     async def _send_batches(self) -> None:
         for number in itertools.count():

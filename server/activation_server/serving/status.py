@@ -16,9 +16,9 @@ Status = pb.GetStatusResponse
 
 def bottleneck(starved: float, held: float, blocked: float) -> str:
     """From shares of a trainer's time: with no rows harvested for it, held for others, and blocked in `next()`."""
-    if starved + held > 0.5:
+    if starved + held > 0.25:  # If anything else were slower, the window would fill and this would fall to 0.
         return "harvester" if starved >= held else "other trainers"
-    return "wire" if blocked > 0.1 else "trainer"
+    return "wire" if blocked - starved - held > 0.1 else "trainer"
 
 
 def status_of(pump: Pump, sessions: list[Session], sent_rows: Meter, left_out: Mapping[str, int]) -> Status:

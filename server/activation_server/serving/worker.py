@@ -1,4 +1,4 @@
-"""The one thread that loads and runs the models."""
+"""A thread for slow jobs, such as loading and running the models."""
 
 import asyncio
 import concurrent.futures
@@ -13,9 +13,9 @@ T = TypeVar("T")
 class Worker:
     """Runs jobs in order. Unlike an executor's, its thread is a daemon: a long job must not keep the server up."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="harvest", daemon=True).start()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
@@ -24,6 +24,8 @@ class Worker:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(*arguments))
+                except (StopIteration, SystemExit) as error:  # A future can carry neither to its waiter.
+                    future.set_exception(RuntimeError(f"A job on the worker's thread raised {error!r}."))
                 except Exception as error:
                     future.set_exception(error)
 
