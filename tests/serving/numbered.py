@@ -1,0 +1,135 @@
+"""A stream whose rows carry their own numbers, for shapes and timings that tiny models cannot give."""
+
+import gc
+import logging
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from activation_server.buffer.rows import LABEL, Description, PositionError, Rows, Step, Trace
+from activation_server.serving import service
+from activation_server.serving.access import Access
+from activation_server.serving.schedule import Policy
+from activation_server.serving.server import serve
+from activation_server.serving.slabs import Piece
+
+PAGE_ROWS = 10
+VOCABULARY = 256_000
+
+
+def values(rows, sites=(0, 1), d_model=4):
+    """bfloat16 [rows, sites, d_model]: finite, and different between neighbours along every axis."""
+    bits = (np.asarray(rows)[:, None, None] * 7 + np.asarray(sites)[:, None] * 131) % 0x3000
+    return torch.from_numpy(bits.astype(np.int16) + np.arange(0x1000, 0x1000 + d_model, dtype=np.int16)).view(
+        torch.bfloat16
+    )
+
+
+def labels_of(rows):
+    labels = np.zeros(len(rows), LABEL)
+    labels["page"], labels["offset"] = np.divmod(rows, PAGE_ROWS)
+    labels["sequence"], labels["token_id"] = rows, VOCABULARY - 1 - rows % VOCABULARY
+    return labels
+
+
+def numbers(found):
+    """The row numbers of some batches, once their values have been checked against them."""
+    for batch in found:
+        assert torch.equal(batch.acts.bfloat16().cpu(), values(batch.sequence.cpu(), d_model=batch.acts.shape[-1]))
+    return [row for batch in found for row in batch.sequence.tolist()]
+
+
+@dataclass(frozen=True)
+class Numbered:
+    n_rows: int = 10**9
+    n_sites: int = 2
+    d_model: int = 4
+    batch_size: int = 8
+    factor: float = 1.0
+    step_rows: int = 20
+    step_seconds: float = 0.0
+    fill_steps: int = 0
+    gate: Path | None = None
+    """Until this file exists, the server waits at `gate_at`: "loading", "filling", or hung at a row number."""
+    gate_at: int | str = "loading"
+    exits_while_loading: bool = False
+    counts_pieces: bool = False
+    """The status's `dropped` says how many pieces of batches are alive."""
+
+    window_rows: int = 400
+    max_passes: int = 2
+    min_trainers: int = 1
+    stall_timeout: float = 600.0
+    port: int = 0
+
+    @property
+    def description(self):
+        statistic = np.ones((self.n_sites, self.d_model), np.float32)
+        sites = [(f"model {site}", "hook") for site in range(self.n_sites)]
+        factors = [self.factor] * self.n_sites
+        return Description(sites, self.d_model, self.batch_size, factors, statistic, statistic, {"seed": 49}, {})
+
+    def read(self, start):
+        origin = start.page * PAGE_ROWS + start.offset
+        if origin > self.n_rows:
+            raise PositionError(f"There is no page {start.page}.")
+        while self._is_shut("filling"):
+            time.sleep(0.02)
+            yield Step("filling the buffer, 50%", buffer_fill=0.5)
+        for _ in range(self.fill_steps):
+            time.sleep(self.step_seconds)
+            yield Step("filling the buffer")
+        for first in range(origin, self.n_rows, self.step_rows):
+            while self._is_shut(first):
+                time.sleep(0.02)
+            time.sleep(self.step_seconds)
+            rows = np.arange(first, min(first + self.step_rows, self.n_rows))
+            acts = values(rows, range(self.n_sites), self.d_model)
+            yield Step("harvesting", Rows(0, start.row + first - origin, labels_of(rows), acts), len(rows), 1.0)
+
+    def validation(self):
+        yield from ()
+
+    def trace(self, sequence):
+        while self._is_shut("tracing"):
+            print("tracing", flush=True)
+            time.sleep(0.1)
+        if sequence >= self.n_rows:
+            raise IndexError(sequence)
+        return Trace([sequence], ["row"], "row", "numbered")
+
+    def dropped(self):
+        if self.counts_pieces:
+            return {"pieces": sum(type(thing) is Piece for thing in gc.get_objects())}
+        return {"outlier rows": 3}
+
+    def open(self, report):
+        report("loading the weights")
+        if self.exits_while_loading:
+            sys.exit("a library gave up")
+        while self._is_shut("loading"):
+            time.sleep(0.02)
+        window_bytes = self.window_rows * (self.description.row_bytes + LABEL.itemsize)
+        return self, Policy(window_bytes, self.max_passes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
+
+    def _is_shut(self, place):
+        return self.gate is not None and self.gate_at == place and not self.gate.exists()
+
+
+def serve_numbered(stream):
+    logging.basicConfig(level=logging.INFO)
+    # Beside transformers' millions of objects a full collection is rare, so nothing large may depend on one.
+    gc.freeze()
+    gc.disable()
+    serve(stream.open, Access(port=stream.port))
+    os._exit(0)
+
+
+def serve_impatiently(stream):
+    service.SUBSCRIBE_SECONDS = 0.2
+    serve_numbered(stream)

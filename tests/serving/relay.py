@@ -1,0 +1,61 @@
+"""A TCP relay on loopback, which counts what a server sends and can slow, cut or silence the link."""
+
+import contextlib
+import socket
+import threading
+import time
+
+
+class Relay:
+    def __init__(self, server_port, bytes_per_second=None):
+        self.bytes_down = 0
+        self.flowing = threading.Event()
+        """While it is clear nothing passes and nothing is closed, as when a cable is pulled."""
+        self.flowing.set()
+        self.cut_at = None
+        """Once `bytes_down` passes this, the connection is reset."""
+        self._server_port = server_port
+        self._bytes_per_second = bytes_per_second
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = [self._listener]
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.flowing.set()
+        _close(self._sockets)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                trainer = self._listener.accept()[0]
+                server = socket.create_connection(("127.0.0.1", self._server_port))
+                self._sockets += [trainer, server]
+                for end in (trainer, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for arguments in ((trainer, server, False), (server, trainer, True)):
+                    threading.Thread(target=self._carry, args=arguments, daemon=True).start()
+
+    def _carry(self, source, sink, is_down):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                self.flowing.wait()
+                if is_down:
+                    self.bytes_down += len(data)
+                    if self.cut_at is not None and self.bytes_down > self.cut_at:
+                        self.cut_at = None
+                        break
+                    if self._bytes_per_second:
+                        time.sleep(len(data) / self._bytes_per_second)
+                sink.sendall(data)
+        _close([source, sink])
+
+
+def _close(sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()

@@ -1,0 +1,120 @@
+"""The two ways that a payload travels: chunks over gRPC, and a ring of shared memory."""
+
+import os
+import socket
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from activation_client import ring, wire
+from activation_client.v1 import activations_pb2 as pb
+from activation_server.serving import slabs
+from tests.servers import eventually
+from tests.serving.calls import channel_to, credit, first, stream, subscribe, trainer
+from tests.serving.numbered import labels_of, numbers, values
+from tests.serving.relay import Relay
+from tests.serving.trainers import print_rows, printed_rows
+from tests.streams import batches
+
+needs_rings = pytest.mark.skipif(not ring.AVAILABLE, reason="rings are for Linux")
+
+
+def rings_in(pid):
+    """How many mappings and descriptors of rings the process has."""
+    links = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+    return "\n".join([Path(f"/proc/{pid}/maps").read_text(), *links]).count("activation-ring")
+
+
+@pytest.mark.parametrize("shared_memory", [pytest.param(True, marks=needs_rings), False])
+def test_gemma_sized_batches_arrive_whole(numbered, connect, shared_memory):
+    server = numbered(d_model=2304, batch_size=4096, step_rows=1500, window_rows=4096)
+    with Relay(server.port) as relay:
+        client = connect(relay.address, name="gemma", dtype=torch.bfloat16, shared_memory=shared_memory)
+        found = batches(client, 4)  # More than the ring's three slots.
+
+        assert found[0].acts.nbytes == 37_748_736 and numbers(found) == list(range(4 * 4096))
+        assert found[0].token_ids[0] == 255_999
+        assert trainer(server.address, "gemma").shared_memory == shared_memory
+        assert (relay.bytes_down < 37_748_736) == shared_memory
+
+
+@settings(max_examples=150)
+@given(
+    spans=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 8)), min_size=1, max_size=6),
+    sites=st.sampled_from([None, [1], [1, 0]]),
+    chunk_bytes=st.integers(1, 200),
+)
+def test_chunks_are_valid_messages_that_add_up_to_the_pieces(spans, sites, chunk_bytes):
+    pieces, expected = [], []
+    for number, (size, start) in enumerate(spans):
+        rows = np.arange(size) + 10 * number
+        slab = slabs.Slab(0, 0, labels_of(rows), values(rows).view(torch.uint8).numpy())
+        pieces.append(slabs.Piece(slab, start % size, size))
+        expected += rows[start % size :].tolist()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wire, "MAX_CHUNK_BYTES", chunk_bytes)
+        patch.setattr(slabs, "_WORTH_A_MESSAGE", 32)
+        messages = list(slabs.chunks(pieces, sites))
+
+    payloads = [pb.StreamResponse.FromString(message).chunk for message in messages]
+    assert b"".join(payloads) == values(expected, sites or [0, 1]).view(torch.uint8).numpy().tobytes()
+    assert all(0 < len(payload) <= chunk_bytes for payload in payloads)
+    assert [bytes(wire.chunk_payload(message)) for message in messages] == payloads
+
+
+@needs_rings
+def test_a_trainer_that_cannot_reach_the_ring_gets_chunks(numbered, connect, monkeypatch):
+    monkeypatch.setattr(wire, "ring_address", lambda socket_id: f"\0on-another-host/{socket_id.hex()}")
+    server = numbered()
+
+    assert numbers(batches(connect(server.address, name="remote"), 20)) == list(range(160))
+    assert not trainer(server.address, "remote").shared_memory
+    eventually(lambda: not rings_in(server.pid))
+
+
+@needs_rings
+def test_the_ring_goes_once_to_the_holder_of_its_secret_and_limits_credit(endless):
+    with channel_to(endless.address) as channel, stream(channel, subscribe(wants_ring=True)) as (responses, send):
+        started = first(responses, "started")
+        offer, slots = started.ring, started.prefetch
+
+        assert ring.attach(pb.RingOffer(socket_id=offer.socket_id, secret=bytes(32)), slots) is None
+        assert ring.attach(offer, slots).shape == (slots, 8 * 2 * 4 * 2)
+        assert ring.attach(offer, slots) is None
+
+        send(pb.StreamRequest(ring_attached=pb.RingAttached()))
+        send(credit(slots + 1))
+        with pytest.raises(grpc.RpcError) as error:
+            list(responses)
+        assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@needs_rings
+def test_a_trainer_cannot_shrink_the_ring_under_the_server(endless):
+    with channel_to(endless.address) as channel, stream(channel, subscribe(wants_ring=True)) as (responses, _):
+        offer = first(responses, "started").ring
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+            link.connect("\0activation-server/" + offer.socket_id.hex())
+            link.sendall(offer.secret)
+            (descriptor,) = socket.recv_fds(link, 1, 1)[1]
+
+    with open(descriptor, "r+b") as memory, pytest.raises(PermissionError):
+        memory.truncate(0)
+
+
+@needs_rings
+@pytest.mark.parametrize("victim", ["server", "trainer"])
+def test_nothing_of_a_ring_outlives_a_killed_peer(numbered, spawn, victim):
+    server = numbered(d_model=1024, batch_size=512, step_rows=100, step_seconds=0.01)
+    reader = spawn(print_rows, (server.address, {}))
+    eventually(lambda: printed_rows(reader))
+    killed, survivor = (server, reader) if victim == "server" else (reader, server)
+    assert "/memfd:activation-ring" in Path(f"/proc/{survivor.pid}/maps").read_text()  # It has no file to leave.
+    killed.kill()
+
+    eventually(lambda: not rings_in(survivor.pid), 30)
