@@ -1,5 +1,7 @@
 """Reads a recording's files, from a local folder or any fsspec URL. It returns nothing that it has not checked."""
 
+import contextlib
+import mmap
 import os
 import posixpath
 from typing import Any
@@ -92,10 +94,10 @@ class Folder:
         for shard in manifest.validation + manifest.train:
             self.check_size(shard, sizes.get(shard.file))
 
-    def load(self, shard: Shard, manifest: Manifest) -> dict[str, np.ndarray]:
-        """Its tensors, fresh and writable."""
+    def load(self, shard: Shard, manifest: Manifest, mapped: bool = False) -> dict[str, np.ndarray]:
+        """Its tensors, writable. `mapped` saves a local file's copy, but then they change if the file does."""
         try:
-            data = self._read(shard.file)
+            data = self._read(shard.file, mapped)
         except FileNotFoundError as error:
             raise self._damage(shard, "is missing") from error
         except Exception as error:
@@ -115,15 +117,17 @@ class Folder:
             return fsspec.filesystem("file"), self._source
         return fsspec.core.url_to_fs(self._source)
 
-    def _read(self, name: str) -> np.ndarray:
-        """Not mapped: a mapped file could change after its check, and one that is cut short kills the process."""
-        if self.is_local:
-            with open(self.path(name), "rb", buffering=0) as file:
-                data, filled = np.empty(os.fstat(file.fileno()).st_size, np.uint8), 0
-                while count := file.readinto(data[filled:].data):
-                    filled += count
-                return data[:filled]
-        return np.frombuffer(self.filesystem.cat_file(self.path(name)), np.uint8).copy()
+    def _read(self, name: str, mapped: bool = False) -> np.ndarray:
+        if not self.is_local:
+            return np.frombuffer(self.filesystem.cat_file(self.path(name)), np.uint8).copy()
+        with open(self.path(name), "rb", buffering=0) as file:
+            if mapped:
+                with contextlib.suppress(OSError, ValueError):  # Empty files, and some mounts, cannot be mapped.
+                    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+            data, filled = np.empty(os.fstat(file.fileno()).st_size, np.uint8), 0
+            while count := file.readinto(data[filled:].data):
+                filled += count
+            return data[:filled]
 
     def _damage(self, shard: Shard, fault: str) -> RecordingError:
         return RecordingError(f"Shard {shard.file} of {self.url!r} {fault}.")

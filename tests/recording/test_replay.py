@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -12,7 +13,15 @@ from activation_client import BufferClient, ServerError, StateMismatchError
 from activation_server.buffer.rows import BEGINNING, Position, PositionError
 from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
-from tests.recording.support import Counting, edit_manifest, flip_bit, read_plainly, record_stream, run_record
+from tests.recording.support import (
+    ROW_BYTES,
+    Counting,
+    edit_manifest,
+    flip_bit,
+    read_plainly,
+    record_stream,
+    run_record,
+)
 from tests.streams import batches, places, read_rows, rows_of
 
 
@@ -61,7 +70,11 @@ def test_a_state_in_a_later_epoch_survives_a_restart_and_the_recordings_end_lead
 
 
 @pytest.mark.parametrize("rows_per_shard", [1, 7, 30, 100])
-def test_later_epochs_hold_every_row_once_in_a_new_order_and_can_be_entered_anywhere(tmp_path, rows_per_shard):
+def test_later_epochs_hold_every_row_once_in_a_new_order_and_can_be_entered_anywhere(
+    tmp_path, monkeypatch, rows_per_shard
+):
+    for module in ("reader", "reshuffle"):
+        monkeypatch.setattr(f"activation_server.recording.{module}._STEP_BYTES", 24 * 6)
     folder = str(record_stream(Counting(25, 15), tmp_path / "out", 24 * rows_per_shard))
     labels, epochs, acts = read_rows(ReplayStream(folder, epochs=3))
     orders = labels["sequence"].reshape(3, 40).tolist()
@@ -117,6 +130,20 @@ def test_a_shard_that_is_altered_after_the_first_epoch_is_not_served_in_the_seco
     flip_bit(recording / "train-000009.safetensors")
     with pytest.raises(InputError, match=r"train-000009.* is altered"):
         read_rows(stream, after(labels, epochs, 464))
+
+
+@pytest.mark.parametrize("damage", [flip_bit, lambda path: path.write_bytes(b"")])
+def test_a_shard_that_is_damaged_while_it_is_being_served_is_served_no_further(recording, monkeypatch, damage):
+    monkeypatch.setattr("activation_server.recording.reader._STEP_BYTES", 10 * ROW_BYTES)
+    steps = (step.rows for step in ReplayStream(str(recording)).read(BEGINNING) if step.rows)
+    next(steps)
+    (recording / "train-000000.safetensors").touch()
+
+    assert next(steps).first_row == 10
+    time.sleep(0.02)  # Some file systems' clocks tick every 10 ms.
+    damage(recording / "train-000000.safetensors")
+    with pytest.raises(InputError, match=r"train-000000.* is (altered|cut short)"):
+        next(steps)
 
 
 def test_an_unfinished_or_cut_recording_is_refused_at_the_start(recording):

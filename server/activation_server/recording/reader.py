@@ -2,9 +2,11 @@
 
 import bisect
 import itertools
+import os
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -24,7 +26,7 @@ class ShardReader:
 
     def __init__(self, folder: Folder, manifest: Manifest, shards: list[Shard]) -> None:
         self.shards = shards
-        self.step_rows = max(1, _STEP_BYTES // manifest.row_bytes)
+        self._step_rows = max(1, _STEP_BYTES // manifest.row_bytes)
         self._folder = folder
         self._manifest = manifest
         rows = itertools.accumulate(shard.rows for shard in shards)
@@ -42,60 +44,92 @@ class ShardReader:
         del self._bounds[n_shards + 1 :], self.shards[n_shards:]
 
     def load(self, number: int) -> Rows:
-        """A whole shard. It is checked before any of it is returned."""
-        shard = self.shards[number]
-        try:
-            tensors = self._folder.load(shard, self._manifest)
-        except RecordingError as error:
-            raise InputError(str(error)) from error
-        labels = np.empty(shard.rows, LABEL)
-        for name in LABEL.names or ():
-            labels[name] = tensors[name]
-        acts = torch.from_numpy(tensors["activations"]).view(torch.bfloat16)
-        return Rows(shard.end[0], self._bounds[number].row, labels, acts)
+        """A whole shard, in memory of its own."""
+        return self._loader(number, mapped=False)()
 
-    def prefetch(self, number: int) -> Future[Rows]:
+    def prefetch(self, number: int) -> Future["Held"]:
         """On a daemon thread, so that a store that does not answer cannot keep the process up."""
-        future: Future[Rows] = Future()
+        future: Future[Held] = Future()
+        load = self._loader(number, mapped=True)
+        path = self._folder.path(self.shards[number].file) if self._folder.is_local else None
 
-        def load() -> None:
+        def work() -> None:
             try:
-                future.set_result(self.load(number))
+                future.set_result(Held(load, path))
             except Exception as error:
                 future.set_exception(error)
 
-        threading.Thread(target=load, name="replay", daemon=True).start()
+        threading.Thread(target=work, name="replay", daemon=True).start()
         return future
 
     def read(self, start: Position) -> Generator[Step, None, Position]:
-        """From `start` to wherever `end` is by then, which it returns. It holds two shards."""
+        """From `start` to wherever `end` is by then, which it returns. It holds two shards.
+
+        A step's activations may be a view of the file, so copy them at once.
+        """
         if start > self.end:
             raise PositionError(f"The recording ends at row {self.end.row:,}, before that position.")
         position, ahead = start, None
         while position < self.end:
-            rows = yield from arrival(ahead or self.prefetch(self._shard_at(position)))
-            ahead = self.prefetch(self._shard_at(end_of(rows))) if end_of(rows) < self.end else None
-            rows = rows_from(rows, position)
-            for first in range(0, len(rows.labels), self.step_rows):
-                yield Step("reading the recording", slice_rows(rows, first, first + self.step_rows), buffer_fill=1.0)
-            position = end_of(rows)
-            del rows
+            held = yield from arrival(ahead or self.prefetch(self._shard_at(position)))
+            end, size = end_of(held.rows()), len(held.rows().labels)
+            ahead = self.prefetch(self._shard_at(end)) if end < self.end else None
+            for first in range(rows_before(held.rows(), position), size, self._step_rows):
+                rows = replace(slice_rows(held.rows(), first, first + self._step_rows), first_row=position.row)
+                position = end_of(rows)
+                yield Step("reading the recording", rows, buffer_fill=1.0)
         return position
+
+    def _loader(self, number: int, mapped: bool) -> Callable[[], Rows]:
+        shard, first_row = self.shards[number], self._bounds[number].row
+
+        def load() -> Rows:
+            try:
+                tensors = self._folder.load(shard, self._manifest, mapped)
+            except RecordingError as error:
+                raise InputError(str(error)) from error
+            labels = np.empty(shard.rows, LABEL)
+            for name in LABEL.names or ():
+                labels[name] = tensors[name]
+            return Rows(shard.end[0], first_row, labels, torch.from_numpy(tensors["activations"]).view(torch.bfloat16))
+
+        return load
 
     def _shard_at(self, position: Position) -> int:
         return bisect.bisect_right(self._bounds, position) - 1
 
 
-def arrival(future: Future[Rows]) -> Generator[Step, None, Rows]:
+class Held:
+    """A shard that has been checked. A local one is mapped, because a copy would cost more than the check."""
+
+    def __init__(self, load: Callable[[], Rows], path: str | None) -> None:
+        self._load = load
+        self._path = path
+        self._stamp = self._stamp_now()
+        self._rows = load()
+
+    def rows(self) -> Rows:
+        """Ask again for each step: a trainer may pause for long, and a file that has changed is checked again."""
+        if (stamp := self._stamp_now()) != self._stamp:
+            self._rows, self._stamp = self._load(), stamp
+        return self._rows
+
+    def _stamp_now(self) -> tuple[int, int] | None:
+        try:
+            status = os.stat(self._path) if self._path else None
+        except OSError:
+            return None
+        return (status.st_size, status.st_ctime_ns) if status else None
+
+
+def arrival(future: Future[Held]) -> Generator[Step, None, Held]:
     while not wait([future], _WAIT_SECONDS).done:
         yield Step("waiting for a shard of the recording")
     return future.result()
 
 
-def rows_from(rows: Rows, start: Position) -> Rows:
-    """Those that are not before `start`, counted on from its row."""
-    before = len(rows.labels) if rows.epoch < start.epoch else 0
-    if rows.epoch == start.epoch:
-        pages, offsets = rows.labels["page"], rows.labels["offset"]
-        before = int(np.count_nonzero((pages < start.page) | ((pages == start.page) & (offsets < start.offset))))
-    return Rows(rows.epoch, start.row, rows.labels[before:], rows.acts[before:])
+def rows_before(rows: Rows, position: Position) -> int:
+    if rows.epoch != position.epoch:
+        return len(rows.labels) if rows.epoch < position.epoch else 0
+    pages, offsets = rows.labels["page"], rows.labels["offset"]
+    return int(np.count_nonzero((pages < position.page) | ((pages == position.page) & (offsets < position.offset))))

@@ -36,7 +36,7 @@ class ReplayStream:
         self._repeats = None if epochs == "forever" else epochs - 1
         self._train = ShardReader(folder, manifest, manifest.train)
         self._validation = ShardReader(folder, manifest, manifest.validation)
-        self._reshuffle = Reshuffle(self._train)
+        self._reshuffle = Reshuffle(self._train, manifest.row_bytes)
 
     def check(self, start: Position) -> None:
         """Raises `PositionError` for a position that this recording never leads to."""

@@ -16,21 +16,23 @@ import torch
 from activation_server.buffer.rows import LABEL, Position, Rows, Step
 from activation_server.digests import digest_json
 from activation_server.randomness import derive_key, permutation
-from activation_server.recording.reader import ShardReader, arrival
+from activation_server.recording.reader import Held, ShardReader, arrival
 
 FIRST_RESHUFFLED_PAGE = 1 << 52
 """Pages stay below 2**53, so that a saved state survives tools that read JSON's numbers as doubles."""
 
 _VERSION = 1  # Raise it with any change to the order. States that were saved under the old one are then refused.
 _MIX = 4
+_STEP_BYTES = 4_000_000  # A step's rows are copied three times, which is cheap while they stay in the CPU's cache.
 _PAGE_BITS, _TAG_BITS = 28, 24
 
 
 class Reshuffle:
     """Pages are numbered on from one epoch to the next, and each epoch has as many as there are shards."""
 
-    def __init__(self, reader: ShardReader) -> None:
+    def __init__(self, reader: ShardReader, row_bytes: int) -> None:
         self._reader = reader
+        self._step_rows = max(1, _STEP_BYTES // row_bytes)
         self._sizes = [shard.rows for shard in reader.shards]
         self._mix = min(_MIX, len(self._sizes))
         # The order does not depend on the values, so the same recording made on other hardware has the same one.
@@ -47,7 +49,7 @@ class Reshuffle:
         n_shards, row = len(self._sizes), start.row
         first, offset = (start.page - self._base, start.offset) if self.holds(start) else (0, 0)
         stop = 1 << _PAGE_BITS if repeats is None else min(repeats * n_shards, 1 << _PAGE_BITS)
-        held: dict[int, Rows] = {}
+        held: dict[int, Held] = {}
         coming = {}
         for (page, numbers), (_, following) in itertools.pairwise(self._pages(first, stop)):
             held = {number: held[number] for number in numbers if number in held}
@@ -73,7 +75,7 @@ class Reshuffle:
             yield page, [int(order[(place + part) % n_shards]) for part in range(self._mix)]
         yield stop, []
 
-    def _deal(self, page: int, numbers: list[int], held: dict[int, Rows], offset: int, row: int) -> Iterator[Rows]:
+    def _deal(self, page: int, numbers: list[int], held: dict[int, Held], offset: int, row: int) -> Iterator[Rows]:
         repeat = page // len(self._sizes)
         picks = [
             permutation(derive_key(self._key, "rows", repeat, number), self._sizes[number])[part :: self._mix]
@@ -81,15 +83,16 @@ class Reshuffle:
         ]
         order = permutation(derive_key(self._key, "page", page), sum(map(len, picks)))
         from_shard, from_row = np.repeat(numbers, list(map(len, picks)))[order], np.concatenate(picks)[order]
-        for first in range(offset, len(order), self._reader.step_rows):
-            here = slice(first, first + self._reader.step_rows)
+        for first in range(offset, len(order), self._step_rows):
+            here = slice(first, first + self._step_rows)
             labels = np.empty(len(order[here]), LABEL)
-            acts = np.empty((len(labels), *held[numbers[0]].acts.shape[1:]), np.int16)
-            for number in numbers:
+            shards = {number: held[number].rows() for number in numbers}
+            acts = np.empty((len(labels), *shards[numbers[0]].acts.shape[1:]), np.int16)
+            for number, shard in shards.items():
                 targets = np.flatnonzero(from_shard[here] == number)
                 sources = from_row[here][targets]
-                labels[targets] = held[number].labels[sources]
-                acts[targets] = held[number].acts.view(torch.int16).numpy()[sources]
+                labels[targets] = shard.labels[sources]
+                acts[targets] = shard.acts.view(torch.int16).numpy()[sources]
             labels["page"], labels["offset"] = self._base + page, np.arange(first, first + len(labels))
             values = torch.from_numpy(acts).view(torch.bfloat16)
             yield Rows(self._reader.end.epoch, row + first - offset, labels, values)
