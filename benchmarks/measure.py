@@ -40,10 +40,12 @@ def line(label: str, value: Samples, spec: str, unit: str = "") -> str:
     return f"{label:<58} {value:{spec}} {unit}".rstrip()
 
 
-def verdict(label: str, ratio: Samples, at_least: float | None = None, at_most: float | None = None) -> str:
+def verdict(
+    label: str, ratio: Samples, at_least: float | None = None, at_most: float | None = None, spec: str = ".2f"
+) -> str:
     if at_least is not None:
-        target, met = f"at least {at_least:g}", ratio.median >= at_least
+        target, met = f"at least {at_least:,g}", ratio.median >= at_least
     else:
         assert at_most is not None
-        target, met = f"at most {at_most:.3g}", ratio.median <= at_most
-    return line(label, ratio, ".3f" if abs(ratio.median) < 0.2 else ".2f", f"  {target}: {'met' if met else 'MISSED'}")
+        target, met = f"at most {at_most:{spec}}", ratio.median <= at_most
+    return line(label, ratio, spec, f"  {target}: {'met' if met else 'MISSED'}")

@@ -1,8 +1,10 @@
-"""How fast text becomes sequences, and whether start-up grows with the corpus: `python -m benchmarks.tokenizing`."""
+"""How fast text becomes sequences, and whether start-up grows with the corpus."""
 
+import itertools
 import json
 import multiprocessing
 import resource
+import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +16,7 @@ from activation_server.config import Config
 from activation_server.tokens.corpus import open_corpus
 from activation_server.tokens.demo import PythonTexts, demo_sources
 from activation_server.tokens.vocabulary import load_vocabulary
+from benchmarks.measure import Samples, line, verdict
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SIZES_MB = (40, 400)  # Both are past the shuffle buffer's 16 MiB, below which a corpus is simply read whole.
@@ -21,19 +24,26 @@ TIMED_SEQUENCES = 8192  # Far enough to refill the shuffle buffer.
 TARGET_TOKENS_PER_SECOND = 300_000
 
 
-def run() -> list[str]:
-    lines = []
+def run(rounds: int) -> list[str]:
+    lines, results = [], {}
     with tempfile.TemporaryDirectory() as folder:
-        for megabytes in SIZES_MB:
-            path = Path(folder, f"{megabytes}.jsonl")
+        paths = {megabytes: Path(folder, f"{megabytes}.jsonl") for megabytes in SIZES_MB}
+        for megabytes, path in paths.items():
             _write_corpus(path, megabytes)
+        for _, megabytes in itertools.product(range(min(rounds, 3)), SIZES_MB):
             # A new process for each, or the first one's peak would hide the second's.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                first, rate, peak = pool.submit(_measure, path).result()
-            lines.append(
-                f"tokenizing {megabytes} MB of JSON Lines: {rate:,.0f} tokens/s (target {TARGET_TOKENS_PER_SECOND:,}), "
-                f"first sequence in {first:.2f} s, peak memory {peak / 2**20:,.0f} MiB"
-            )
+                results.setdefault(megabytes, []).append(pool.submit(_measure, paths[megabytes]).result())
+            shutil.rmtree(paths[megabytes].with_suffix(".state"))
+    for megabytes, measured in results.items():
+        first, rate, peak = (Samples(list(values)) for values in zip(*measured, strict=True))
+        lines += [
+            verdict(
+                f"tokens/s from {megabytes} MB of JSON Lines", rate, at_least=TARGET_TOKENS_PER_SECOND, spec=",.0f"
+            ),
+            line("  first sequence after", first, ".2f", "s"),
+            line("  peak memory", peak / 2**20, ",.0f", "MiB"),
+        ]
     return lines
 
 
@@ -64,7 +74,3 @@ def _peak_bytes() -> int:
     if status.exists():  # On Linux, ru_maxrss starts from the parent's peak.
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-if __name__ == "__main__":
-    print("\n".join(run()))

@@ -1,20 +1,24 @@
 """The `activation-server` command."""
 
 import argparse
-import importlib
+import importlib.util
 import logging
 import os
 import signal
 import sys
 from typing import NoReturn
 
-from activation_server.commands.parser import build_parser
 from activation_server.errors import InputError
 
 log = logging.getLogger("activation_server")
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
+    # A trainer's environment may have some of the extra's packages for its own reasons, so one name is not enough.
+    if not all(map(importlib.util.find_spec, ("pydantic", "grpc_health", "transformers"))):
+        sys.exit("error: This command needs the [server] extra. In the repository, run: pip install '.[server]'")
+    from activation_server.commands.parser import build_parser
+
     arguments = build_parser().parse_args(argv)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))

@@ -60,8 +60,8 @@ def open_stream(config: Config, report: Callable[[str], None] = lambda activity:
         d_model=plan.d_model,
         batch_size=config.batch_size,
         factors=factors,
-        mean=(calibration.mean * scale).astype(np.float32),
-        std=(calibration.std * scale).astype(np.float32),
+        mean=(np.array(calibration.mean) * scale).astype(np.float32),
+        std=(np.array(calibration.std) * scale).astype(np.float32),
         fingerprint=fingerprint,
         config=config.model_dump(mode="json", exclude_none=True, exclude={"state_dir"}),
     )

@@ -7,9 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from activation_server.config.base import Table
 from activation_server.config.data import Source
 from activation_server.config.stream import Config, Model
 from activation_server.errors import InputError, one_line
+
+_TABLES: dict[str, type[Table]] = {"data": Source, "models": Model}
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -36,7 +39,7 @@ def validate(settings: dict[str, Any]) -> Config:
 
 def _describe(fault: Any) -> tuple[str, str]:
     location = fault["loc"]
-    table = {"data": Source, "models": Model}.get(location[0]) if len(location) > 1 else None
+    table = _TABLES.get(location[0]) if len(location) > 1 else None
     path = location[:3] if table else location[:1]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
     if fault["type"] == "extra_forbidden":

@@ -38,7 +38,7 @@ class Calibration:
             raise InputError(f"{site_name(self.mean_norms.index(0))} is zero in every row, so it cannot be normalized.")
         else:
             factors = [math.sqrt(len(self.mean[0])) / norm for norm in self.mean_norms]
-        return np.float32(factors).tolist()  # As they are applied and sent.
+        return np.array(factors, np.float32).tolist()  # As they are applied and sent.
 
 
 def kept_rows(harvester: Harvester, sequences: list[TokenSequence]) -> torch.Tensor:

@@ -1,0 +1,33 @@
+"""Runs the benchmarks that need no GPU. Leave the machine otherwise idle."""
+
+import argparse
+import subprocess
+import sys
+
+PARTS = {
+    "harvest": "rows a second from the demo pair",
+    "wire": "ready batches to trainers on this host",
+    "memory": "the shuffle buffer's peak",
+    "tokenizing": "tokens a second from text",
+    "latency": "the wire with 10 ms of round trip; needs root, so it runs only if named",
+}
+
+
+def main() -> None:
+    listing = "; ".join(f"{name}: {summary}" for name, summary in PARTS.items())
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=listing)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    print("Each figure is a median, with the least and the greatest of the rounds.")
+    for part in arguments.parts or [part for part in PARTS if part != "latency"]:
+        print(f"\n## {part}: {PARTS[part]}", flush=True)
+        # A process for each, so that none inherits another's memory or threads.
+        program = f"from benchmarks.{part} import run; print(*run({arguments.rounds}), sep='\\n')"
+        subprocess.run([sys.executable, "-c", program], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""Rows a second from the demo pair on the CPU, against the ways that trainers feed themselves."""
+
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from activation_client import BufferClient
+from benchmarks.arithmetic import flops_per_row, matmul_flops_per_second
+from benchmarks.measure import Samples, line, take_turns, verdict
+from benchmarks.processes import Relay, running
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+BLOCK = 15
+HOOK = f"blocks.{BLOCK}.hook_resid_pre"
+SEQ_LEN = 1024
+ROWS = SEQ_LEN - 1
+TIMED_SEQUENCES = 4
+
+
+def run(rounds: int) -> list[str]:
+    architecture = transformers.AutoConfig.from_pretrained(MODELS[0])
+    tokens = np.random.default_rng(0).integers(100, architecture.vocab_size, (1024, SEQ_LEN))
+    tokens[:, 0] = architecture.bos_token_id
+    row_flops = len(MODELS) * flops_per_row(architecture, BLOCK, SEQ_LEN)
+    # Each peer runs with one sequence at a time and with four, and its faster way counts.
+    peers = {f"SAELens, {n} at a time": sae_lens(tokens, n) for n in (1, TIMED_SEQUENCES)}
+    peers |= whole_models(tokens)
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "tokens.npy"), tokens)
+        # A batch is one sequence's worth of rows, so that a turn is timed between like moments of the harvest.
+        arguments = [
+            *("serve", "--port", 0, "--state-dir", folder, "--data", Path(folder, "tokens.npy")),
+            *("--models", *MODELS, "--hook-point", HOOK, "--device", "cpu", "--seq-len", SEQ_LEN),
+            *("--batch-size", ROWS, "--buffer-mult", 2, "--norm-batches", 1, "--model-batch-size", 1),
+            *("--window-bytes", "64MiB"),
+        ]
+        with running("activation_server", *arguments) as server:
+            with BufferClient(server.address, device="cpu") as client:
+                client.next()
+            relay = Relay(server, client.state_dict(), settle=2, timed=TIMED_SEQUENCES)
+            contestants = {
+                "activation-server, one trainer": lambda: relay.rows_per_second(1),
+                **peers,
+                "activation-server, eight trainers in all": lambda: relay.rows_per_second(8),
+                "the matmul rate over a row's arithmetic": lambda: (
+                    matmul_flops_per_second(2048, torch.device("cpu"), 1) / row_flops
+                ),
+            }
+            rates = take_turns(contestants, rounds)
+
+    def fastest(prefix: str) -> Samples:
+        return max((rate for name, rate in rates.items() if name.startswith(prefix)), key=lambda rate: rate.median)
+
+    ours, *_, eight, ceiling = rates.values()
+    return [
+        *(line(name, rate, ",.0f", "rows/s") for name, rate in rates.items()),
+        verdict("against SAELens", ours / fastest("SAELens"), at_least=1.15),
+        verdict("against the whole models", ours / fastest("whole"), at_least=3),
+        line("share of the matmul rate", ours / ceiling, ".2f"),
+        verdict("eight trainers against one", eight / ours, at_least=6.5),
+    ]
+
+
+def _timed(work: Callable[[], int]) -> Callable[[], float]:
+    def rows_per_second() -> float:
+        began = time.perf_counter()
+        return work() / (time.perf_counter() - began)
+
+    return rows_per_second
+
+
+def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:
+    """An `ActivationsStore` for each Hugging Face model, which stops at the hook and uses SDPA."""
+    import datasets
+    from sae_lens import ActivationsStore
+    from sae_lens.load_model import load_model
+
+    hook, stores = f"model.layers.{BLOCK - 1}", []
+    for name in MODELS:
+        model = load_model("AutoModelForCausalLM", name, "cpu", {"dtype": torch.bfloat16, "use_cache": False}, [hook])
+        with warnings.catch_warnings(action="ignore"):
+            store = ActivationsStore(
+                model,
+                datasets.Dataset.from_dict({"tokens": tokens}),
+                streaming=False,
+                hook_name=hook,
+                hook_head_index=None,
+                context_size=SEQ_LEN,
+                d_in=model.model.config.hidden_size,
+                n_sequences_in_buffer=TIMED_SEQUENCES,
+                total_training_tokens=1,
+                store_batch_size_prompts=at_once,
+                train_batch_size_tokens=SEQ_LEN,
+                prepend_bos=False,
+                normalize_activations="none",
+                device=torch.device("cpu"),
+                dtype="bfloat16",
+                activations_mixing_fraction=0,  # So that a turn harvests exactly the rows that it returns.
+            )
+        stores.append(store)
+    return _timed(lambda: sum(len(torch.stack([next(store) for store in stores], 1)) for _ in range(TIMED_SEQUENCES)))
+
+
+def whole_models(tokens: np.ndarray) -> dict[str, Callable[[], float]]:
+    """`run_with_cache` as an in-process buffer calls it: only the hook is kept, and no logits are asked for."""
+    from transformer_lens.model_bridge import TransformerBridge
+
+    bridges = [TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.bfloat16) for name in MODELS]
+
+    @torch.no_grad()
+    def harvest(at_once: int) -> int:
+        ids = torch.from_numpy(tokens[:at_once])
+        caches = [bridge.run_with_cache(ids, names_filter=HOOK, return_type=None)[1] for bridge in bridges]
+        return len(torch.stack([cache[HOOK][:, 1:] for cache in caches], 2).flatten(0, 1))
+
+    return {f"whole models, {n} at a time": _timed(lambda n=n: harvest(n)) for n in (1, TIMED_SEQUENCES)}

@@ -1,0 +1,110 @@
+"""Servers of ready `[4096, 2, 2304]` batches: `python -m benchmarks.ready_server KIND [HOST]`.
+
+`product` is the real server, with the harvest replaced by rows that fit its window. `socket` and `message` are
+what it is compared with.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import sys
+from collections.abc import AsyncIterator, Generator
+from pathlib import Path
+
+import grpc
+import numpy as np
+import torch
+
+from activation_client.v1 import activations_pb2 as pb
+from activation_server.buffer.rows import LABEL, Description, Position, Rows, Step, Trace
+from activation_server.recording.destination import Destination
+from activation_server.recording.recorder import record
+from activation_server.recording.writer import Writer
+from activation_server.serving.access import Access
+from activation_server.serving.schedule import Policy
+from activation_server.serving.server import serve
+
+SHAPE = (4096, 2, 2304)
+BATCH_BYTES = 2 * int(np.prod(SHAPE))
+N_BATCHES = 32
+_STEP_ROWS = 4 * 1023  # As the harvest gives them, so that batches do not line up with slabs.
+
+
+class ReadyStream:
+    description = Description(
+        sites=[("a", "hook"), ("b", "hook")],
+        d_model=SHAPE[2],
+        batch_size=SHAPE[0],
+        factors=[1.0, 1.0],
+        mean=np.zeros(SHAPE[1:], np.float32),
+        std=np.ones(SHAPE[1:], np.float32),
+        fingerprint={"rows": "random"},
+        config={},
+    )
+
+    def read(self, start: Position) -> Generator[Step, None, None]:
+        assert not start.row, "the window holds everything, so there is only the first pass"
+        acts = torch.randn(_STEP_ROWS, *SHAPE[1:]).bfloat16()
+        for page in range(N_BATCHES + 1):
+            labels = np.zeros(_STEP_ROWS, LABEL)
+            labels["page"], labels["offset"] = page, np.arange(_STEP_ROWS)
+            yield Step("making rows", Rows(0, page * _STEP_ROWS, labels, acts))
+
+    def validation(self) -> Generator[Rows, None, None]:
+        yield from ()
+
+    def trace(self, sequence: int) -> Trace:
+        raise IndexError(sequence)
+
+    def dropped(self) -> dict[str, int]:
+        return {}
+
+
+def write_recording(folder: Path) -> None:
+    stream = ReadyStream()
+    with contextlib.closing(Destination(str(folder))) as destination:
+        writer = Writer(destination, destination.claim(), stream.description, None)
+        with contextlib.closing(writer):
+            record(stream, writer, None)
+
+
+def serve_product(host: str) -> None:
+    policy = Policy(4 * N_BATCHES * BATCH_BYTES, max_passes=1, min_trainers=1, stall_timeout=30, reach_rows=0)
+    serve(lambda report: (ReadyStream(), policy), Access(host, 0))
+
+
+def serve_socket(host: str) -> None:
+    """Sends as many different batches as the first byte says."""
+    batches = [np.random.default_rng(0).bytes(BATCH_BYTES // 64) * 64 for _ in range(N_BATCHES)]
+    with socket.create_server((host, 0)) as listener:
+        print(f"listening on {host}:{listener.getsockname()[1]}", flush=True)
+        while True:
+            with listener.accept()[0] as link:
+                for batch in batches[: link.recv(1)[0]]:
+                    link.sendall(batch)
+
+
+async def serve_messages(host: str) -> None:
+    """gRPC as it is usually written: each batch is one protobuf message."""
+    batch = np.random.default_rng(0).bytes(BATCH_BYTES)
+
+    async def stream(request: pb.Credit, context: object) -> AsyncIterator[pb.StreamResponse]:
+        for payload in itertools.repeat(batch, request.batches):
+            yield pb.StreamResponse(chunk=payload)
+
+    handler = grpc.unary_stream_rpc_method_handler(stream, pb.Credit.FromString, pb.StreamResponse.SerializeToString)
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Plain", {"Stream": handler})])
+    port = server.add_insecure_port(f"{host}:0")
+    await server.start()
+    print(f"listening on {host}:{port}", flush=True)
+    await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    kinds = {
+        "product": serve_product,
+        "socket": serve_socket,
+        "message": lambda host: asyncio.run(serve_messages(host)),
+    }
+    kinds[sys.argv[1]](sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1")

@@ -1,0 +1,61 @@
+"""Data flows one way through the folders, and the docs name what there is."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import activation_client
+from activation_server.config import Config, Model, Source
+
+ROOT = Path(__file__).parents[1]
+STAGES = ["config", "tokens", "harvest", "buffer", "recording", "prompts", "serving", "commands"]
+
+
+def imports_under(folder):
+    nodes = [node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return plain | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+
+
+def test_every_folder_is_a_stage():
+    assert {path.parent.name for path in ROOT.glob("server/activation_server/*/__init__.py")} == set(STAGES)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_imports_only_earlier_stages_and_its_own_libraries(stage):
+    imported = imports_under(ROOT / "server" / "activation_server" / stage)
+    later = {f"activation_server.{name}" for name in STAGES[STAGES.index(stage) + 1 :]}
+    owners = {
+        "grpc": ["serving", "commands"],
+        "transformer_lens": ["harvest"],
+        "peft": ["harvest"],
+        "datasets": ["tokens"],
+    }
+
+    assert not {".".join(name.split(".")[:2]) for name in imported} & later
+    assert all(stage in owners.get(name.split(".")[0], [stage]) for name in imported)
+
+
+@pytest.mark.parametrize(("table", "page"), [(Config, "config.md"), (Model, "models.md"), (Source, "data.md")])
+def test_every_key_is_documented(table, page):
+    text = (ROOT / "docs" / page).read_text()
+
+    assert [key for key in table.model_fields if f"`{key}`" not in text] == []
+
+
+def test_every_public_name_is_documented():
+    text = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+
+    assert [name for name in activation_client.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
