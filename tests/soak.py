@@ -24,6 +24,7 @@ import psutil
 import torch
 
 from activation_client import BufferClient, StreamTimeoutError
+from tests import tiny
 from tests.servers import Process, eventually, write_config
 
 BATCH_SIZES = [256, 64, 100, 128, 333, 500, 777, 1024]
@@ -81,8 +82,6 @@ def write_at_once(path, text):
 
 
 def write_inputs(folder, seed):
-    from tests import tiny  # Trainers import this module too, and need no models.
-
     words, rng = [f"w{number}" for number in range(1000)], random.Random(seed)
     documents = ({"text": " ".join(rng.choices(words, k=rng.randrange(1, 60)))} for _ in range(300))
     (folder / "text.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))

@@ -109,7 +109,8 @@ class Reader:
             with self._changed:
                 if self._stopped.is_set():
                     return
-                self._requests = requests = queue.SimpleQueue()
+                self._requests = queue.SimpleQueue()
+                requests = self._requests
                 self._send(pb.StreamRequest(subscribe=self._subscribe))
                 stream: Any = channel.stream_stream(f"/{wire.SERVICE}/Stream")
                 self._call = forks.leak_in_children(stream(iter(requests.get, None), metadata=self._endpoint.metadata))

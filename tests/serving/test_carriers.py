@@ -1,6 +1,7 @@
 """The two ways that a payload travels: chunks over gRPC, and a ring of shared memory."""
 
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -41,6 +42,17 @@ def test_gemma_sized_batches_arrive_whole(numbered, connect, shared_memory):
         assert found[0].token_ids[0] == 255_999
         assert trainer(server.address, "gemma").shared_memory == shared_memory
         assert (relay.bytes_down < 37_748_736) == shared_memory
+
+
+def test_the_client_in_the_protocols_page_reads_three_batches(endless, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
+    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    names = {"channel": channel_to(endless.address)}
+    assert 'grpc.insecure_channel("localhost:50051")' in example
+    exec(example.replace('grpc.insecure_channel("localhost:50051")', "channel"), names)
+
+    assert capsys.readouterr().out == "(8, 2, 4)\n" * 3
+    assert names["bits"].tobytes() == values(range(16, 24)).float().numpy().tobytes()
 
 
 @settings(max_examples=150)

@@ -50,6 +50,16 @@ def test_a_signal_stops_a_server_whose_worker_is_stuck(numbered, connect, backgr
     assert server.wait() == 0 and "Traceback" not in server.stderr
 
 
+def test_a_signal_stops_a_server_cleanly_in_the_middle_of_many_writes(numbered, connect, background):
+    server = numbered(d_model=512, step_rows=100, min_trainers=24)
+    for number in range(24):
+        background(list, map(len, connect(server.address, batch_size=100, shared_memory=bool(number % 2))))
+    eventually(lambda: status(server.address).sent_rows > 24 * 1000)
+    server.signal(signal.SIGTERM)
+
+    assert server.wait() == 0 and "Traceback" not in server.stderr
+
+
 def test_a_slow_trace_delays_neither_batches_nor_stopping(numbered, connect, background, tmp_path):
     server = numbered(gate=tmp_path / "never", gate_at="tracing", d_model=2048).ready()
     for _ in range(40):

@@ -36,6 +36,7 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
 ]
 _LINGER_SECONDS = 1.0  # For trainers that are between two calls when the server fails.
+_WIND_DOWN_SECONDS = 2.0
 
 
 def serve(open_stream: Opener, access: Access) -> None:
@@ -85,6 +86,9 @@ async def _serve(open_stream: Opener, access: Access) -> None:
     finally:
         await checks.enter_graceful_shutdown()
         await server.stop(grace=None)
+        # gRPC's own task for a call may outlast `stop`, and prints a traceback if `asyncio.run` has to cancel it.
+        if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unfinished, timeout=_WIND_DOWN_SECONDS)
 
 
 def _start_metrics(service: Service, access: Access, port: int) -> None:

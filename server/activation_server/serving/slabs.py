@@ -27,7 +27,8 @@ def frame_chunk(parts: list[np.ndarray]) -> bytes:
     size = sum(part.size for part in parts)
     frame = wire.chunk_frame(size)
     message = _new_bytes(None, len(frame) + size)
-    target = np.frombuffer((ctypes.c_char * len(message)).from_address(_bytes_address(message)), np.uint8)
+    inside = (ctypes.c_char * len(message)).from_address(_bytes_address(message))
+    target = np.frombuffer(memoryview(inside), np.uint8)
     copy_parts([np.frombuffer(frame, np.uint8), *parts], target)
     return message
 
