@@ -1,0 +1,171 @@
+import importlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from activation_client import BufferClient, Site
+from tests.examples.scripts import EXAMPLES, run_script
+from tests.servers import write_config
+from tests.streams import batches, hidden_states
+
+SIZES = ["--steps", 40, "--batch-size", 8, "--latents", 48, "--l1", 0.2, "--lr", 0.02, "--save-every", 10]
+
+
+@pytest.fixture
+def settings(settings):
+    return settings | {"validation_rows": 64, "normalize": [3.0, 0.5]}
+
+
+@pytest.fixture
+def train(launch, tmp_path):
+    def train(address, name, *flags, **environment):
+        arguments = [address, "--out", tmp_path / name, "--device", "cpu", *SIZES, *flags]
+        return launch("train_crosscoder.py", *arguments, target=run_script, environment=environment)
+
+    return train
+
+
+@pytest.fixture
+def report(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("report")
+
+
+def succeeds(process):
+    assert process.wait() == 0, process.stderr
+    return process
+
+
+def weights_in(folder):
+    return torch.load(folder / "crosscoder.pt")
+
+
+def apply(weights, acts):
+    latents = (torch.einsum("bsd,sdl->bl", acts - weights["b_dec"], weights["W_enc"]) + weights["b_enc"]).relu()
+    return latents, torch.einsum("bl,lsd->bsd", latents, weights["W_dec"]) + weights["b_dec"]
+
+
+def test_the_saved_weights_work_on_the_models_own_activations_as_reported(serve, train, pair, tmp_path):
+    address = serve(epochs="forever", model_batch_size=64).address
+    trainer = succeeds(train(address, "run", "--steps", 150, "--batch-size", 32, "--save-every", 1000))
+    with BufferClient(address, split="validation", batch_size=64, device="cpu") as client:
+        (batch,) = batches(client)
+        sequences = [client.sequence(id) for id in batch.sequence]
+    ids = [sequence.token_ids for sequence in sequences]
+    raw = torch.stack([torch.stack(hidden_states(model, ids, 2))[range(64), batch.position] for model in pair], dim=1)
+    latents, output = apply(weights_in(tmp_path / "run"), raw)
+    stream_latents, stream_output = apply(torch.load(tmp_path / "run/checkpoint.pt")["model"], batch.acts)
+    explained = 1 - (output - raw).square().mean(0).sum(-1) / raw.var(0, correction=0).sum(-1)
+    metrics = json.loads((tmp_path / "run/metrics.json").read_text())
+
+    # The stream is rounded to bfloat16, and `raw` is not.
+    assert torch.dist(latents, stream_latents) < 0.01 * stream_latents.norm()
+    assert torch.dist(output * torch.tensor([[3.0], [0.5]]), stream_output) < 0.01 * stream_output.norm()
+    assert metrics["explained_variance"] == pytest.approx(explained.tolist(), abs=0.005) and explained[0] > 0.5
+    assert metrics["l0"] == pytest.approx(stream_latents.count_nonzero().item() / 64, abs=0.1)
+    assert (tmp_path / "run/relative_norms.png").read_bytes().startswith(b"\x89PNG")
+
+    shown = re.findall(r"latent (\d+): .*\n +([\d.]+)  (.*)\n", trainer.stdout)
+    assert len(shown) >= 2
+    for latent, value, context in shown:
+        highest, row = stream_latents[:, int(latent)].max(0)
+        tokens, position = sequences[row].tokens, batch.position[row]
+        assert float(value) == pytest.approx(highest.item(), abs=0.006)
+        assert context[1:].startswith(repr("".join(tokens[:position]) + f"[[{tokens[position]}]]")[1:-1])
+
+
+def test_kills_of_the_trainer_and_a_new_server_made_from_stream_json_change_no_weight(serve, launch, train, tmp_path):
+    server = serve()
+    succeeds(train(server.address, "whole"))
+    assert train(server.address, "broken", KILL_AT_BATCH="17").wait() == -signal.SIGKILL
+    assert train(server.address, "broken", KILL_IN_SAVE="2").wait() == -signal.SIGKILL
+    assert torch.load(tmp_path / "broken/checkpoint.pt")["step"] == 20
+    server.kill()
+
+    def without_nulls(value):
+        if isinstance(value, dict):
+            return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+    config = without_nulls(json.loads((tmp_path / "whole/stream.json").read_text())["config"])
+    config["state_dir"] = str(tmp_path / "empty")
+    server = launch("serve", write_config(tmp_path / "again.toml", config), "--port", 0)
+    resumed = succeeds(train(server.address, "broken"))
+
+    assert "step 20:" not in resumed.stderr and "step 30:" in resumed.stderr
+    torch.testing.assert_close(weights_in(tmp_path / "broken"), weights_in(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_two_ranks_under_torchrun_continue_a_lone_run_and_only_one_logs(serve, train, tmp_path):
+    address = serve().address
+    whole = train(address, "whole")
+    assert train(address, "ranks", KILL_AT_BATCH="12").wait() == -signal.SIGKILL
+    succeeds(whole)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = [EXAMPLES / "train_crosscoder.py", address, "--out", tmp_path / "ranks", "--device", "cpu", *SIZES]
+    command = [sys.executable, *torchrun, "--log-dir", tmp_path / "logs", "--redirects", 3, *script]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    status = subprocess.run(list(map(str, command)), env=os.environ | loopback).returncode
+    first, second = ("".join(log.read_text() for log in tmp_path.glob(f"logs/*/*/{rank}/*.log")) for rank in (0, 1))
+
+    assert status == 0, first + second
+    torch.testing.assert_close(weights_in(tmp_path / "ranks"), weights_in(tmp_path / "whole"), rtol=1e-3, atol=1e-4)
+    for words in ("Training", "step 30:", "After 320 rows", "latent "):
+        assert words in first and words not in second
+
+
+def test_a_replay_trains_the_same_weights_and_a_live_server_lends_it_text(serve, launch, train, settings, tmp_path):
+    live = serve()
+    succeeds(launch("record", write_config(tmp_path / "record.toml", settings), "--out", tmp_path / "recording"))
+    replay = launch("serve", "--replay", tmp_path / "recording", "--port", 0)
+    from_live, without_text = train(live.address, "live"), train(replay.address, "replay")
+    succeeds(from_live)
+    succeeds(without_text)
+    with_text = succeeds(train(replay.address, "replay", "--text-from", live.address))
+    other_text = train(replay.address, "replay", "--text-from", serve(seed=1).address)
+
+    torch.testing.assert_close(weights_in(tmp_path / "replay"), weights_in(tmp_path / "live"), rtol=0, atol=0)
+    assert "--text-from" in without_text.stdout and "[[" not in without_text.stdout
+    assert with_text.stdout == from_live.stdout and "[[" in with_text.stdout
+    assert other_text.wait() == 1 and "seed" in other_text.stderr and "[[" not in other_text.stdout
+
+
+def test_what_cannot_be_trained_ends_with_its_cause(serve, train, pair, tmp_path):
+    address, one_site = serve().address, serve(models=pair[:1], normalize="none").address
+
+    def last_words(process):
+        assert process.wait() != 0 and "Traceback" not in process.stderr
+        return process.stderr.splitlines()[-1]
+
+    assert "ended before step 60" in last_words(train(address, "run", "--steps", 60))
+    assert "'steps': 60" in last_words(train(address, "run"))
+    assert "64 validation_rows" in last_words(train(address, "large", "--batch-size", 128))
+    assert "--lr must be a positive" in last_words(train(address, "nan", "--lr", "nan"))
+    assert "among 3 ranks" in last_words(train(address, "uneven", WORLD_SIZE="3"))
+    assert "two sites" in last_words(train(one_site, "one"))
+    assert not list(tmp_path.glob("*/crosscoder.pt"))
+
+
+def test_text_from_the_corpus_and_the_config_stays_text(report, tmp_path):
+    assert report.context(["a\n", "\x1b[2J", "\u202eb"], 1) == r"'a\n[[\x1b[2J]]\u202eb'"
+
+    # As mathematics, this would be a syntax error.
+    report.plot_histogram(torch.tensor([]), [Site(r"runs/$\nope{$", "hook")] * 2, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_a_relative_norm_is_the_second_sites_share(report):
+    model = report.Crosscoder(2, 2, 3)
+    model.W_dec.data = torch.tensor([[[3.0, 4], [0, 0]], [[0, 0], [0, 2]], [[3, 4], [9, -12]]])
+
+    np.testing.assert_allclose(report.relative_norms(model), [0, 1, 0.75])

@@ -1,0 +1,47 @@
+"""`make recipes` runs this, and `make test` does not."""
+
+import json
+
+import pytest
+import torch
+from sae_lens import SAE
+
+from activation_client import BufferClient
+from tests.recipes.pages import run_code
+from tests.recipes.scores import explained_variance
+
+SIZES = {"site": 1, "steps": 400, "latents": 128, "k": 16, "lr": 1e-2, "device": "cpu"}
+
+
+@pytest.fixture
+def recipe():
+    torch.manual_seed(0)
+    return run_code("recipes.md", "SAELens")
+
+
+def test_the_saved_sae_reconstructs_raw_activations(recipe, address, raw, pair, tmp_path):
+    clients = []
+    recipe["BufferClient"] = lambda *given, **options: clients.append(BufferClient(*given, **options)) or clients[0]
+    recipe["train"](address, tmp_path / "sae", **SIZES)
+    sae = SAE.load_from_disk(tmp_path / "sae")
+
+    assert explained_variance(raw, sae(raw)) > 0.8
+    assert sae.encode(raw).count_nonzero() / len(raw) == pytest.approx(SIZES["k"], rel=0.2)
+    assert (sae.cfg.metadata.model_name, sae.cfg.metadata.hook_name) == (pair[1], "blocks.2.hook_resid_pre")
+    assert json.loads((tmp_path / "sae/stream.json").read_text())["factors"] == pytest.approx([0.05])
+    assert clients[0].state_dict()["rows"] == (SIZES["steps"] + 10) * 64
+
+
+def test_on_the_normalized_stream_it_would_save_an_sae_for_that_scale_only(recipe, address, raw, tmp_path):
+    recipe["BufferClient"] = lambda address, **options: BufferClient(address, **options | {"normalize": True})
+    recipe["train"](address, tmp_path / "sae", **SIZES)
+    sae = SAE.load_from_disk(tmp_path / "sae")
+
+    assert explained_variance(raw * 0.05, sae(raw * 0.05)) > 0.8
+    assert sae.encode(raw).count_nonzero() / len(raw) > 2 * SIZES["k"]
+
+
+def test_a_stream_that_ends_early_raises_and_saves_nothing(recipe, serve, tmp_path):
+    with pytest.raises(StopIteration):
+        recipe["train"](serve().address, tmp_path / "sae", **SIZES)
+    assert not (tmp_path / "sae").exists()
