@@ -10,7 +10,7 @@ PROTO = proto/activation_client/v1/activations.proto
 protoc = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
 
-.PHONY: help serve test lint proto check-proto check-wheel bench soak constraints
+.PHONY: help serve demo test recipes lint proto check-proto check-wheel bench soak constraints
 .NOTPARALLEL:  # Two pips must not write to one environment.
 
 help:  ## List these targets
@@ -19,8 +19,14 @@ help:  ## List these targets
 serve: .venv/installed-server  ## Run the demo, or CONFIG=FILE; flags go in ARGS="..."
 	@exec $(BIN)/activation-server serve $(if $(CONFIG),"$(CONFIG)") $(ARGS)
 
+demo: .venv/installed-examples  ## Train three crosscoders on one server; the trainers' flags go in ARGS="..."
+	@exec $(BIN)/python examples/demo.py $(ARGS)
+
 test: .venv/installed-test  ## Run the tests; pytest's arguments go in ARGS="..."
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+recipes: .venv/installed-recipes .venv-dictionary-learning/installed  ## Test the demo, and other libraries' recipes
+	$(BIN)/python -m pytest -n 2 tests/recipes/check_*.py tests/examples/check_demo.py $(ARGS)
 
 lint: .venv/installed-lint  ## Run ruff on everything and mypy on the source
 	$(BIN)/ruff check .
@@ -48,7 +54,7 @@ soak: .venv/installed-test  ## Run the soak test, with ARGS="..."
 constraints: .venv/installed-pip  ## Move every pin but torch's to the newest release that fits
 	$(BIN)/python .ci/refresh_constraints.py
 
-.venv/bin/pip .venv-protoc/bin/pip: %/bin/pip:
+.venv/bin/pip .venv-protoc/bin/pip .venv-dictionary-learning/bin/pip: %/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: Python 3.11 or later is needed; name one with PYTHON=")'
 	@$(PYTHON) -m venv $* >&2
 
@@ -61,7 +67,7 @@ constraints: .venv/installed-pip  ## Move every pin but torch's to the newest re
 	@$(INSTALL) --editable '.[server]' >&2
 	@touch $@
 
-.venv/installed-test .venv/installed-lint .venv/installed-bench: .venv/installed-%: .venv/installed-server
+$(addprefix .venv/installed-,test lint bench examples recipes): .venv/installed-%: .venv/installed-server
 	@$(INSTALL) --group $* >&2
 	@touch $@
 
@@ -69,4 +75,12 @@ constraints: .venv/installed-pip  ## Move every pin but torch's to the newest re
 # This one needs that older protobuf itself, and so has an environment of its own.
 .venv-protoc/installed: Makefile | .venv-protoc/bin/pip
 	@.venv-protoc/bin/python -m pip install --quiet grpcio-tools==1.62.3 >&2
+	@touch $@
+
+# Without its declared dependencies: they include torchvision, which breaks imports beside a CPU build of torch.
+.venv-dictionary-learning/installed: INSTALL_THERE = $(@D)/bin/python -m pip install --quiet --constraint constraints.txt
+.venv-dictionary-learning/installed: pyproject.toml constraints.txt | .venv-dictionary-learning/bin/pip
+	@$(INSTALL_THERE) pip >&2
+	@$(INSTALL_THERE) --editable . --group dictionary-learning >&2
+	@$(INSTALL_THERE) --no-deps dictionary-learning==0.1.0 nnsight==0.3.7 >&2
 	@touch $@
