@@ -161,17 +161,21 @@ def test_replay_refuses_keys_that_it_could_not_honour(launch, recording):
         assert process.wait() == 1 and message in process.stderr and len(process.stderr.splitlines()) == 1
 
 
-def test_replay_serves_where_transformers_and_datasets_cannot_be_imported(recording):
-    program = (
-        "import sys; sys.modules.update(dict.fromkeys(['transformers', 'transformer_lens', 'datasets', 'peft']));"
-        "from activation_server.__main__ import main; main()"
-    )
-    flags = ["serve", "--replay", recording, "--port", "0", "--batch-size", "29"]
-    with subprocess.Popen([sys.executable, "-c", program, *flags], stdout=subprocess.PIPE, text=True) as server:
+def test_replay_imports_neither_transformers_nor_datasets(recording, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "activation_server", "serve", "--replay", recording]
+    command += ["--port", "0", "--batch-size", "29"]
+    with (
+        (tmp_path / "imports").open("w") as imports,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=imports, text=True) as server,
+    ):
         try:
             with BufferClient(server.stdout.readline().split()[-1], dtype=torch.bfloat16, device="cpu") as client:
                 found = list(client)
         finally:
             server.kill()
+    imported = {
+        line.rpartition("|")[2].strip().split(".")[0] for line in (tmp_path / "imports").read_text().splitlines()
+    }
 
     assert len(found) == 16 and torch.equal(torch.cat(found), read_plainly(recording)["activations"])
+    assert "torch" in imported and not imported & {"transformers", "transformer_lens", "datasets", "peft"}
