@@ -110,10 +110,10 @@ class Numbered:
 
     def open(self, report):
         report("loading the weights")
-        if self.exits_while_loading:
-            sys.exit("a library gave up")
         while self._is_shut("loading"):
             time.sleep(0.02)
+        if self.exits_while_loading:
+            sys.exit("a library gave up")
         window_bytes = self.window_rows * (self.description.row_bytes + LABEL.itemsize)
         return self, Policy(window_bytes, self.max_passes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
 

@@ -77,6 +77,7 @@ def test_a_signal_stops_a_server_that_is_blocked_writing_to_a_dead_link(numbered
         client = connect(relay.address, batch_size=1024, shared_memory=False)
         client.next()
         relay.flowing.clear()
+        time.sleep(0.5)  # For the sockets' buffers to fill.
         server.signal(signal.SIGTERM)
 
         assert server.wait() == 0 and "Traceback" not in server.stderr
@@ -88,15 +89,17 @@ def test_a_library_that_exits_during_loading_stops_the_server(numbered):
     assert server.wait() == 1 and "a library gave up" in server.stderr
 
 
-def test_a_trainer_that_waits_for_loading_gets_the_error_that_ends_it(serve, connect, background, tmp_path):
-    first = serve()
-    port, client = first.port, connect(first.address)
-    first.kill()
-    waiting = background(client.next)
-    (tmp_path / "empty.txt").write_text("")
-    server = serve(port=port, data=[str(tmp_path / "empty.txt")])
+def test_a_trainer_that_waits_for_loading_gets_the_error_that_ends_it(
+    numbered, connect, background, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("activation_client.patience._FIRST_LOG_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.patience._LOG_EVERY_SECONDS", 0.0)
+    server = numbered(gate=tmp_path / "gate", exits_while_loading=True)
+    waiting = background(connect(server.address).next)
+    eventually(lambda: "loading the weights" in caplog.text)
+    (tmp_path / "gate").touch()
 
-    with pytest.raises(ServerError, match=r"The server has stopped: .*empty\.txt"):
+    with pytest.raises(ServerError, match=r"The server has stopped: .*a library gave up"):
         waiting.result()
     assert server.wait() == 1
 

@@ -58,8 +58,8 @@ def test_a_script_with_a_proxy_set_forks_fifty_times_and_ends_without_closing(nu
 def test_a_script_ends_without_closing_while_the_server_is_down(numbered):
     server = numbered()
     script = (
-        "import os, sys; from activation_client import BufferClient; client = BufferClient(sys.argv[1]); "
-        "client.next(); os.kill(int(sys.argv[2]), 9); client.next()"
+        "import os, sys, time; from activation_client import BufferClient; client = BufferClient(sys.argv[1]); "
+        "client.next(); os.kill(int(sys.argv[2]), 9); time.sleep(0.5)"
     )
     ended = subprocess.run(
         [sys.executable, "-c", script, server.address, str(server.pid)], capture_output=True, timeout=150

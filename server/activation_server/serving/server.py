@@ -42,7 +42,10 @@ _WIND_DOWN_SECONDS = 2.0
 def serve(open_stream: Opener, access: Access) -> None:
     """Returns on SIGINT or SIGTERM. If loading or harvesting fails, tells the trainers and then raises."""
     _keep_freed_memory()
-    asyncio.run(_serve(open_stream, access))
+    # Not `asyncio.run`, which would cancel gRPC's own unfinished tasks, and each of those prints a traceback.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    loop.run_until_complete(_serve(open_stream, access))
 
 
 async def _serve(open_stream: Opener, access: Access) -> None:
@@ -85,10 +88,9 @@ async def _serve(open_stream: Opener, access: Access) -> None:
         raise
     finally:
         await checks.enter_graceful_shutdown()
-        await server.stop(grace=None)
-        # gRPC's own task for a call may outlast `stop`, and prints a traceback if `asyncio.run` has to cancel it.
-        if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(unfinished, timeout=_WIND_DOWN_SECONDS)
+        # A write to a dead link holds `stop` until a ping times out. The process is ending, and closes it anyway.
+        stopping = asyncio.create_task(server.stop(grace=None))
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()} | {stopping}, timeout=_WIND_DOWN_SECONDS)
 
 
 def _start_metrics(service: Service, access: Access, port: int) -> None:
