@@ -43,6 +43,9 @@ class ReadyStream:
         config={},
     )
 
+    def check(self, start: Position) -> None:
+        pass
+
     def read(self, start: Position) -> Generator[Step, None, None]:
         assert not start.row, "the window holds everything, so there is only the first pass"
         acts = torch.randn(_STEP_ROWS, *SHAPE[1:]).bfloat16()

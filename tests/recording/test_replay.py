@@ -69,6 +69,22 @@ def test_a_state_in_a_later_epoch_survives_a_restart_and_the_recordings_end_lead
         resumed(second.address, head(live.address, 80)[1], 1)
 
 
+def test_a_state_just_past_the_recorded_rows_is_refused_by_every_other_stream(serve, launch, settings, tmp_path):
+    short, longer = (run_record(settings, tmp_path / str(rows), "--rows", rows) for rows in (96, 104))
+    replay, other = (launch("serve", "--replay", folder, "--port", 0, "--epochs", 2) for folder in (short, longer))
+    live = serve()
+    reshuffled, harvested = head(replay.address, 14)[1], head(live.address, 14)[1]
+    head(other.address, 14)  # So that each server has a pass near these rows, which a trainer could join.
+
+    for server, state, message in [
+        (live, reshuffled, "reshuffled epoch"),
+        (other, reshuffled, "another recording"),
+        (replay, harvested, "recording ends at row 96"),
+    ]:
+        with pytest.raises(StateMismatchError, match=message):
+            resumed(server.address, state, 1)
+
+
 @pytest.mark.parametrize("rows_per_shard", [1, 7, 30, 100])
 def test_later_epochs_hold_every_row_once_in_a_new_order_and_can_be_entered_anywhere(
     tmp_path, monkeypatch, rows_per_shard

@@ -74,6 +74,9 @@ class Numbered:
         factors = [self.factor] * self.n_sites
         return Description(sites, self.d_model, self.batch_size, factors, statistic, statistic, {"seed": 49}, {})
 
+    def check(self, start):
+        pass
+
     def read(self, start):
         origin = start.page * PAGE_ROWS + start.offset
         if origin > self.n_rows:

@@ -12,7 +12,16 @@ from tqdm import tqdm
 
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.buffer.filters import Filter
-from activation_server.buffer.rows import LABEL, Description, Position, PositionError, Rows, Step, Trace
+from activation_server.buffer.rows import (
+    FIRST_RESHUFFLED_PAGE,
+    LABEL,
+    Description,
+    Position,
+    PositionError,
+    Rows,
+    Step,
+    Trace,
+)
 from activation_server.buffer.slots import Slots
 from activation_server.config import Config
 from activation_server.harvest.calibration import forward_batches, kept_rows
@@ -60,6 +69,10 @@ class LiveStream:
         self._buffer_device = buffer_device
         self._geometry = Geometry(config.capacity, config.rows_per_sequence)
         self._filter = Filter(harvester.plan.site_name)
+
+    def check(self, start: Position) -> None:
+        if start.page >= FIRST_RESHUFFLED_PAGE:
+            raise PositionError("The state was saved in a reshuffled epoch of a recording. Only its replay has those.")
 
     def read(self, start: Position) -> Generator[Step, None, None]:
         if self._config.epochs != "forever" and start.epoch >= self._config.epochs:

@@ -23,6 +23,9 @@ class Position:
 
 BEGINNING = Position(0, 0, 0, 0)
 
+FIRST_RESHUFFLED_PAGE = 1 << 52
+"""From here on, pages are of a replay's later epochs. They stay below 2**53, which JSON's numbers hold exactly."""
+
 
 class PositionError(Exception):
     """The stream has no such position."""
@@ -81,6 +84,9 @@ class Stream(Protocol):
     """`read` and `validation` must be used from one thread. The rest may be used from any."""
 
     description: Description
+
+    def check(self, start: Position) -> None:
+        """Raises `PositionError` for another stream's position, which a running pass would round to one of its own."""
 
     def read(self, start: Position) -> Generator[Step, None, None]:
         """The stream from `start` to its end. It holds a buffer until it is closed."""

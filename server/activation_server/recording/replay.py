@@ -7,10 +7,10 @@ import numpy as np
 
 from activation_client.recording_folder import Folder
 from activation_client.recording_format import RecordingError
-from activation_server.buffer.rows import Description, Position, PositionError, Rows, Step, Trace
+from activation_server.buffer.rows import FIRST_RESHUFFLED_PAGE, Description, Position, PositionError, Rows, Step, Trace
 from activation_server.errors import InputError
 from activation_server.recording.reader import ShardReader
-from activation_server.recording.reshuffle import FIRST_RESHUFFLED_PAGE, Reshuffle
+from activation_server.recording.reshuffle import Reshuffle
 
 
 class ReplayStream:

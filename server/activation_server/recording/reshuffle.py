@@ -13,13 +13,10 @@ from collections.abc import Generator, Iterator
 import numpy as np
 import torch
 
-from activation_server.buffer.rows import LABEL, Position, Rows, Step
+from activation_server.buffer.rows import FIRST_RESHUFFLED_PAGE, LABEL, Position, Rows, Step
 from activation_server.digests import digest_json
 from activation_server.randomness import derive_key, permutation
 from activation_server.recording.reader import Held, ShardReader, arrival
-
-FIRST_RESHUFFLED_PAGE = 1 << 52
-"""Pages stay below 2**53, so that a saved state survives tools that read JSON's numbers as doubles."""
 
 _VERSION = 1  # Raise it with any change to the order. States that were saved under the old one are then refused.
 _MIX = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from activation_server.buffer.rows import BEGINNING, Position
+from activation_server.buffer.rows import BEGINNING, Position, PositionError
 from activation_server.serving.meters import Meter
 from activation_server.serving.pump import Pump
 from activation_server.serving.requests import Refusal, Subscription
@@ -38,6 +38,10 @@ class Feed:
         self.rows_left_out = 0
         self._steps_reported = pump.steps_done
         if not subscription.is_validation:
+            try:
+                pump.stream.check(self.cursor.position)
+            except PositionError as error:
+                raise Refusal(str(error), grpc.StatusCode.FAILED_PRECONDITION) from error
             pump.schedule.join(self.cursor, time.monotonic())
             pump.nudge()
         elif not pump.validation.end.row:
