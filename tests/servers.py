@@ -15,6 +15,7 @@ PROCESSES.set_forkserver_preload(
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
+        "pytest",
         "tests.tiny",
     ]
 )

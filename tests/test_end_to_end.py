@@ -138,4 +138,11 @@ def test_importing_the_client_imports_none_of_the_servers_dependencies():
     imported = set(subprocess.check_output([sys.executable, "-c", listing], text=True).split())
 
     assert "activation_client.client" in imported
-    assert not imported & {"activation_server", "datasets", "pydantic", "safetensors", "transformers", "transformer_lens"}
+    assert not imported & {
+        "activation_server",
+        "datasets",
+        "pydantic",
+        "safetensors",
+        "transformers",
+        "transformer_lens",
+    }

@@ -1,6 +1,6 @@
 """Reads batches of activations from an activation server, a recording or a prompt cache."""
 
-from activation_client.client import Batch, BufferClient, TracedSequence
+from activation_client.client import Batch, BufferClient
 from activation_client.errors import (
     ActivationError,
     AuthenticationError,
@@ -10,7 +10,9 @@ from activation_client.errors import (
     StateMismatchError,
     StreamTimeoutError,
 )
+from activation_client.folding import fold_factors
 from activation_client.info import Info, Site
+from activation_client.lookups import PromptActivations, TracedSequence
 from activation_client.prompts import (
     ActivationsMismatchError,
     ActivationsMissingError,
@@ -30,6 +32,7 @@ __all__ = [
     "EndOfStream",
     "GetActivationsError",
     "Info",
+    "PromptActivations",
     "Recording",
     "RecordingError",
     "RequestError",
@@ -38,5 +41,6 @@ __all__ = [
     "StateMismatchError",
     "StreamTimeoutError",
     "TracedSequence",
+    "fold_factors",
     "load_activations",
 ]

@@ -17,6 +17,7 @@ from activation_client.endpoint import Endpoint
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, describe, pick_sites
 from activation_client.landing import landing_for, resolve_device
+from activation_client.lookups import Prompt, PromptActivations, TracedSequence, prompt_request, raw_activations
 from activation_client.options import subscription, whole_number
 from activation_client.patience import log
 from activation_client.reader import Arrival, Reader
@@ -36,14 +37,6 @@ class Batch:
     """For `BufferClient.sequence`. A sequence has the same id in every epoch."""
     position: torch.Tensor
     """The token's index in its sequence."""
-
-
-@dataclass(frozen=True)
-class TracedSequence:
-    token_ids: list[int]
-    tokens: list[str]
-    text: str
-    source: str
 
 
 class BufferClient:
@@ -164,6 +157,18 @@ class BufferClient:
         found = self._endpoint.call("GetSequence", request, pb.GetSequenceResponse, self._timeout)
         return TracedSequence(list(found.token_ids), list(found.tokens), found.text, found.source)
 
+    def activations(self, prompt: Prompt, *, normalize: bool | None = None) -> PromptActivations:
+        """One text, conversation or list of token ids, in order. `normalize` is by default the client's."""
+        request = prompt_request(prompt)
+        request.MergeFrom(pb.GetActivationsRequest(expected=self._state.identity))
+        found = self._endpoint.call("GetActivations", request, pb.GetActivationsResponse, self._timeout)
+        acts = raw_activations(found)
+        if self._normalize if normalize is None else normalize:
+            acts *= torch.tensor(list(found.factors), dtype=torch.float32, device="cpu")[:, None]
+        acts = acts[:, pick_sites(len(found.factors), list(self._subscribe.sites))]
+        acts = acts.to(resolve_device(self._device), self._dtype)
+        return PromptActivations(list(found.token_ids), list(found.tokens), acts[:, 0] if self._one_site else acts)
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch returned. Small and JSON-safe, and the same on every rank."""
         return self._state.to_dict()
@@ -232,11 +237,10 @@ class BufferClient:
         if self._closed:
             raise ActivationError("The client is closed.")
         worker = torch.utils.data.get_worker_info()
-        # Only a client that was made in the worker can have been given a rank of its own.
-        if worker and worker.num_workers > (self._subscribe.world_size if self._made_in_worker else 1):
+        # A parent's client would start from the parent's position in every worker, and again in every iteration.
+        if worker and (not self._made_in_worker or worker.num_workers > self._subscribe.world_size):
             raise RequestError(
-                f"Each of the DataLoader's {worker.num_workers} workers would read the same rows. Use num_workers=0: "
-                "the client already prefetches."
+                "A DataLoader's workers would read the same rows. Use num_workers=0: the client already prefetches."
             )
         self._restart_at(self._state)
         subscribe = copy.deepcopy(self._subscribe)
@@ -258,7 +262,7 @@ class BufferClient:
         acts = acts.to(self._device)
         if not self._normalize:
             factors = torch.tensor(list(arrival.info.identity.factors), dtype=torch.float32, device="cpu")
-            factors = factors[pick_sites(arrival.info, list(self._subscribe.sites)), None]
+            factors = factors[pick_sites(len(factors), list(self._subscribe.sites)), None]
             acts = acts / factors.to(self._device, non_blocking=True)
         acts = acts.to(self._dtype)
         return acts[:, 0] if self._one_site else acts

@@ -43,14 +43,14 @@ class Info:
         return json.dumps(asdict(self), default=torch.Tensor.tolist, ensure_ascii=False)
 
 
-def pick_sites(info: pb.Info, sites: list[int]) -> list[int]:
-    if sites and max(sites) >= len(info.sites):
-        raise RequestError(f"sites has {max(sites)}, but the server's sites are 0 to {len(info.sites) - 1}.")
-    return sites or list(range(len(info.sites)))
+def pick_sites(n_sites: int, sites: list[int]) -> list[int]:
+    if sites and max(sites) >= n_sites:
+        raise RequestError(f"sites has {max(sites)}, but the server's sites are 0 to {n_sites - 1}.")
+    return sites or list(range(n_sites))
 
 
 def describe(info: pb.Info, sites: list[int], batch_size: int, normalized: bool) -> Info:
-    sites = pick_sites(info, sites)
+    sites = pick_sites(len(info.sites), sites)
     factors = tuple(info.identity.factors[site] for site in sites)
 
     def statistic(data: bytes) -> torch.Tensor:

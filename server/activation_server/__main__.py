@@ -19,6 +19,8 @@ def main(argv: list[str] | None = None) -> NoReturn:
         sys.exit("error: This command needs the [server] extra. In the repository, run: pip install '.[server]'")
     from activation_server.commands.parser import build_parser
 
+    # As a container's first process it would otherwise ignore this. Once it serves, it stops more gently.
+    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
     arguments = build_parser().parse_args(argv)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))

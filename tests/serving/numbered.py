@@ -15,7 +15,7 @@ from activation_server.buffer.rows import LABEL, Description, PositionError, Row
 from activation_server.serving import service
 from activation_server.serving.access import Access
 from activation_server.serving.schedule import Policy
-from activation_server.serving.server import serve
+from activation_server.serving.server import Served, serve
 from activation_server.serving.slabs import Piece
 
 PAGE_ROWS = 10
@@ -118,7 +118,9 @@ class Numbered:
         if self.exits_while_loading:
             sys.exit("a library gave up")
         window_bytes = self.window_rows * (self.description.row_bytes + LABEL.itemsize)
-        return self, Policy(window_bytes, self.max_passes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
+        return Served(
+            self, Policy(window_bytes, self.max_passes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
+        )
 
     def _is_shut(self, place):
         return self.gate is not None and self.gate_at == place and not self.gate.exists()

@@ -107,6 +107,6 @@ def test_dataloader_workers_that_would_repeat_rows_are_refused(endless, connect,
     monkeypatch.setattr(torch.utils.data, "get_worker_info", lambda: SimpleNamespace(num_workers=2))
 
     for client in (of_a_rank, connect(endless.address)):
-        with pytest.raises(RequestError, match="2 workers would read the same rows"):
+        with pytest.raises(RequestError, match="workers would read the same rows"):
             client.next()
     assert numbers(batches(connect(endless.address, rank=1, world_size=2), 1)) == list(range(8, 16))

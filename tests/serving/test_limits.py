@@ -72,7 +72,7 @@ def test_a_bad_stream_gets_a_clear_status_and_disturbs_nobody(endless, connect, 
     assert "Traceback" not in endless.stderr
 
 
-@pytest.mark.parametrize("method", ["GetInfo", "GetSequence", "GetStatus"])
+@pytest.mark.parametrize("method", ["GetActivations", "GetInfo", "GetSequence", "GetStatus"])
 def test_a_malformed_call_is_refused(endless, method):
     with channel_to(endless.address) as channel, pytest.raises(grpc.RpcError) as error:
         channel.unary_unary(f"/activation_client.v1.ActivationService/{method}")(b"\xff\xff", timeout=60)

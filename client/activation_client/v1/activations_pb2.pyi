@@ -218,6 +218,47 @@ class GetSequenceResponse(_message.Message):
     source: str
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
+class GetActivationsRequest(_message.Message):
+    __slots__ = ("expected", "text", "conversation", "tokens")
+    class Message(_message.Message):
+        __slots__ = ("role", "content")
+        ROLE_FIELD_NUMBER: _ClassVar[int]
+        CONTENT_FIELD_NUMBER: _ClassVar[int]
+        role: str
+        content: str
+        def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+    class Conversation(_message.Message):
+        __slots__ = ("messages",)
+        MESSAGES_FIELD_NUMBER: _ClassVar[int]
+        messages: _containers.RepeatedCompositeFieldContainer[GetActivationsRequest.Message]
+        def __init__(self, messages: _Optional[_Iterable[_Union[GetActivationsRequest.Message, _Mapping]]] = ...) -> None: ...
+    class Tokens(_message.Message):
+        __slots__ = ("ids",)
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        ids: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    CONVERSATION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    expected: Identity
+    text: str
+    conversation: GetActivationsRequest.Conversation
+    tokens: GetActivationsRequest.Tokens
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ...) -> None: ...
+
+class GetActivationsResponse(_message.Message):
+    __slots__ = ("token_ids", "tokens", "activations", "factors")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    tokens: _containers.RepeatedScalarFieldContainer[str]
+    activations: bytes
+    factors: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class GetStatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -29,6 +29,11 @@ class ActivationServiceStub(object):
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceResponse.FromString,
                 )
+        self.GetActivations = channel.unary_unary(
+                '/activation_client.v1.ActivationService/GetActivations',
+                request_serializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.SerializeToString,
+                response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.FromString,
+                )
         self.GetStatus = channel.unary_unary(
                 '/activation_client.v1.ActivationService/GetStatus',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetStatusRequest.SerializeToString,
@@ -66,6 +71,13 @@ class ActivationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetActivations(self, request, context):
+        """One prompt's activations, in order. The response may pass gRPC's default limit of 4 MiB.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """What the server and its trainers are doing.
         """
@@ -90,6 +102,11 @@ def add_ActivationServiceServicer_to_server(servicer, server):
                     servicer.GetSequence,
                     request_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceRequest.FromString,
                     response_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceResponse.SerializeToString,
+            ),
+            'GetActivations': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetActivations,
+                    request_deserializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.FromString,
+                    response_serializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -154,6 +171,23 @@ class ActivationService(object):
         return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetSequence',
             activation__client_dot_v1_dot_activations__pb2.GetSequenceRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.GetSequenceResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetActivations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetActivations',
+            activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.SerializeToString,
+            activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -25,13 +25,15 @@ from activation_server.tokens.vocabulary import load_vocabulary
 log = logging.getLogger(__name__)
 
 
-def open_stream(config: Config, report: Callable[[str], None] = lambda activity: None) -> LiveStream:
-    """`report` hears what is being done, for trainers that are waiting."""
+def open_stream(
+    config: Config, report: Callable[[str], None] = lambda activity: None, buffers: int | None = None
+) -> LiveStream:
+    """`report` hears what is being done, for trainers that are waiting. `buffers` is by default one for each pass."""
     report("checking the models")
     checkpoints = resolve_checkpoints(config)
     plan = plan_harvest(config, checkpoints)
     buffer_device = find_device("buffer_device", config.buffer_device or str(plan.device))
-    for line in check_memory(config, plan, buffer_device):
+    for line in check_memory(config, plan, buffer_device, buffers or config.max_passes):
         log.info("%s", line)
 
     report("opening the data")
@@ -63,7 +65,9 @@ def open_stream(config: Config, report: Callable[[str], None] = lambda activity:
         mean=(np.array(calibration.mean) * scale).astype(np.float32),
         std=(np.array(calibration.std) * scale).astype(np.float32),
         fingerprint=fingerprint,
-        config=config.model_dump(mode="json", exclude_none=True, exclude={"state_dir"}),
+        config=config.model_dump(
+            mode="json", exclude_none=True, exclude={"state_dir", "prompt_cache", "prompt_cache_bytes"}
+        ),
     )
     scaler = Scaler(factors, calibration.norm_limits, plan.device)
     return LiveStream(config, description, corpus, vocabulary, harvester, scaler, buffer_device)

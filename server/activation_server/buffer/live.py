@@ -36,6 +36,7 @@ FIRST_VALIDATION_ID = 1 << 48
 
 _SEEK_SEQUENCES = 256
 _SEEK_SECONDS = 0.2
+_TRACE_AHEAD_TOKENS = 1 << 28  # Or a mistyped id would have a whole streamed corpus tokenized.
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,9 @@ class LiveStream:
         self.description = description
         self._config = config
         self._corpus = corpus
-        self._vocabulary = vocabulary
-        self._harvester = harvester
+        self.sequences = corpus.train
+        self.vocabulary = vocabulary
+        self.harvester = harvester
         self._scaler = scaler
         self._buffer_device = buffer_device
         self._geometry = Geometry(config.capacity, config.rows_per_sequence)
@@ -79,7 +81,7 @@ class LiveStream:
             return
         yield from self._seek(start)
         # A GPU gets its next forward batch before the last one's rows are collected, so that it is never idle.
-        ahead = 1 if self._harvester.plan.device.type == "cuda" else 0
+        ahead = 1 if self.harvester.plan.device.type == "cuda" else 0
         row = start.row
         with tqdm(total=100, desc="Filling the buffer", bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
             for launched in _delayed(self._launch_from(start), ahead):
@@ -100,7 +102,7 @@ class LiveStream:
         size, done = self._config.model_batch_size, 0
         with tqdm(total=wanted, desc="Harvesting the validation split", unit=" rows", unit_scale=True) as bar:
             for number, batch in enumerate(forward_batches(self._corpus.validation, size)):
-                raw = kept_rows(self._harvester, batch)
+                raw = kept_rows(self.harvester, batch)
                 fit = np.flatnonzero(self._filter.fit(self._scaler.marks(raw).cpu().numpy()))[: wanted - done]
                 here = slice(done, done + len(fit))
                 acts[here] = self._scaler.scale(raw).cpu()[fit]
@@ -122,9 +124,11 @@ class LiveStream:
     def trace(self, sequence: int) -> Trace:
         if sequence >= FIRST_VALIDATION_ID:
             found = self._corpus.validation.get(sequence - FIRST_VALIDATION_ID)
+        elif sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self._config.seq_len:
+            raise IndexError(sequence)
         else:
-            found = self._corpus.train.get(sequence)
-        tokens, text = self._vocabulary.pieces(found.ids), self._vocabulary.decode(found.ids)
+            found = self.sequences.get(sequence)
+        tokens, text = self.vocabulary.pieces(found.ids), self.vocabulary.decode(found.ids)
         return Trace(found.ids.tolist(), tokens, text, found.source)
 
     def dropped(self) -> dict[str, int]:
@@ -135,7 +139,7 @@ class LiveStream:
         known, reported_at = 0, time.monotonic()
         while start.epoch or known <= start.page:  # A later epoch is a permutation of the whole first one.
             limit = known + _SEEK_SEQUENCES if start.epoch else min(known + _SEEK_SEQUENCES, start.page + 1)
-            known = self._corpus.train.count(limit)
+            known = self.sequences.count(limit)
             if known < limit:
                 if start.page > self._geometry.last_page(known):
                     raise PositionError(f"Epoch {start.epoch} has no page {start.page}. The state is damaged.")
@@ -153,7 +157,7 @@ class LiveStream:
             yield from self._launch_epoch(slots, epoch, 0)
 
     def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched]:
-        size, train = self._config.model_batch_size, self._corpus.train
+        size, train = self._config.model_batch_size, self.sequences
         dealer = Dealer(self._geometry, self._config.seed, epoch, first_page)
         order_key = derive_key(self._config.seed, "epoch", epoch)
         # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
@@ -165,7 +169,7 @@ class LiveStream:
             if epoch:
                 ids = permuted(order_key, train.count(FIRST_VALIDATION_ID), ids)
             sequences = [train.get(int(id)) for id in ids]
-            raw = self._harvester.run([sequence.ids for sequence in sequences])
+            raw = self.harvester.run([sequence.ids for sequence in sequences])
             move = dealer.deal(first, ids, sequences, padded_length=raw.shape[1])
             raw = raw.flatten(0, 1)
             collect = slots.exchange(move, (self._scaler.scale(raw), self._scaler.marks(raw)))

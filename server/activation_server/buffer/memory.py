@@ -22,10 +22,10 @@ def window_bytes(config: Config, row_bytes: int) -> int:
     return int(config.window_bytes or config.capacity * row_bytes)
 
 
-def check_memory(config: Config, plan: HarvestPlan, buffer_device: torch.device) -> list[str]:
+def check_memory(config: Config, plan: HarvestPlan, buffer_device: torch.device, buffers: int) -> list[str]:
     """Returns the plan, a line for each device."""
     lines = []
-    for device, needs in _needs(config, plan, buffer_device).items():
+    for device, needs in _needs(config, plan, buffer_device, buffers).items():
         total, free = sum(needs.values()), _free_bytes(device)
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in needs.items() if size)
         where = "the host" if device == _HOST else str(device)
@@ -39,7 +39,9 @@ def check_memory(config: Config, plan: HarvestPlan, buffer_device: torch.device)
     return lines
 
 
-def _needs(config: Config, plan: HarvestPlan, buffer_device: torch.device) -> dict[torch.device, dict[str, int]]:
+def _needs(
+    config: Config, plan: HarvestPlan, buffer_device: torch.device, buffers: int
+) -> dict[torch.device, dict[str, int]]:
     row_bytes, passes = config.n_sites * plan.d_model * 2, config.max_passes
     slots = Geometry(config.capacity, config.rows_per_sequence).slots
     forward_bytes = config.model_batch_size * config.seq_len * row_bytes
@@ -47,11 +49,11 @@ def _needs(config: Config, plan: HarvestPlan, buffer_device: torch.device) -> di
     for placement in plan.placements:
         needs[placement.device]["weights"] += placement.weight_bytes
     # In float32, then scaled, then gathered for each pass. The models' own working memory is not known here.
-    needs[plan.device]["forward batch"] += (3 + passes) * forward_bytes
-    needs[buffer_device][f"buffers ({passes})"] += passes * slots * row_bytes
+    needs[plan.device]["forward batch"] += (3 + buffers) * forward_bytes
+    needs[buffer_device][f"buffers ({buffers})"] += buffers * slots * row_bytes
     # A window may run one step over its limit.
     needs[_HOST][f"windows ({passes})"] += passes * (window_bytes(config, row_bytes) + forward_bytes)
-    needs[_HOST]["indices"] += passes * slots * _INDEX_BYTES_PER_SLOT
+    needs[_HOST]["indices"] += buffers * slots * _INDEX_BYTES_PER_SLOT
     needs[_HOST]["validation split"] += 2 * config.validation_rows * row_bytes  # Twice while it is shuffled.
     return needs
 

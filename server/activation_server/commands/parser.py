@@ -49,15 +49,18 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics over HTTP")
     serve.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
     serve.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")
-    serve.add_argument("--replay", metavar="DIR", help="serve a recording, with no config and no models")
+    disk = serve.add_mutually_exclusive_group()
+    disk.add_argument("--replay", metavar="DIR", help="serve a recording, with no config and no models")
+    disk.add_argument("--record", metavar="DIR", help="record while serving, and feed late trainers from there")
     add_config_arguments(serve)
 
     record = command("record", "Write the shuffled stream to a folder. Run it again to continue.")
     record.add_argument("--out", required=True, metavar="DIR", help="a folder, or any fsspec URL")
     record.add_argument("--rows", type=_whole(1), metavar="N", help="stop after so many; by default, the whole stream")
-    record.add_argument(
-        "--max-shard-bytes", type=_size, metavar="SIZE", help="of activations in each shard (128MiB for a new folder)"
-    )
+    for writer in (serve, record):
+        writer.add_argument(
+            "--max-shard-bytes", type=_size, metavar="SIZE", help="of activations in each recorded shard (128MiB)"
+        )
     add_config_arguments(record)
 
     verify = command("verify", "Check that a recording is finished, and that its shards are there and whole.")

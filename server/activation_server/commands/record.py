@@ -4,14 +4,13 @@ import argparse
 import contextlib
 import logging
 
-from activation_client.recording_format import Manifest
 from activation_server.buffer.assembly import open_stream
-from activation_server.buffer.rows import Stream
+from activation_server.buffer.live import LiveStream
 from activation_server.commands.settings import config_from
 from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.recording.destination import Destination
-from activation_server.recording.recorder import estimate_epoch_rows, record, stored_bytes
+from activation_server.recording.recorder import estimate_epoch_rows, record, stored_bytes, with_recorded_factors
 from activation_server.recording.writer import Writer
 from activation_server.units import format_bytes
 
@@ -26,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
         found = destination.claim()
         if found and max_rows and max_rows < found.rows:
             raise InputError(f"{destination.url!r} already holds {found.rows:,} rows, more than --rows {max_rows}.")
-        stream = open_stream(_with_recorded_factors(config, found))
+        stream = open_stream(with_recorded_factors(config, found), buffers=1)
         with contextlib.closing(Writer(destination, found, stream.description, arguments.max_shard_bytes)) as writer:
             expected = _announce(config, stream, max_rows, writer, destination)
             manifest = record(stream, writer, max_rows, expected)
@@ -39,16 +38,11 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"recorded {manifest.rows:,} rows in {len(manifest.train):,} shards ({size}) to {destination.url}")
 
 
-def _with_recorded_factors(config: Config, found: Manifest | None) -> Config:
-    """On other hardware the estimate comes out slightly different, and one recording must have one scale."""
-    if found and config.normalize == found.config.get("normalize") and len(found.factors) == config.n_sites:
-        return config.model_copy(update={"normalize": found.factors})
-    return config
-
-
-def _announce(config: Config, stream: Stream, max_rows: int | None, writer: Writer, destination: Destination) -> int:
+def _announce(
+    config: Config, stream: LiveStream, max_rows: int | None, writer: Writer, destination: Destination
+) -> int:
     """Says what size to expect, and returns the rows."""
-    rows = max_rows or int(config.epochs) * estimate_epoch_rows(stream, config.skip_positions)
+    rows = max_rows or int(config.epochs) * estimate_epoch_rows(stream)
     size = format_bytes(stored_bytes(stream, rows + config.validation_rows))
     log.info("Expect %s %s rows and %s.", "up to" if max_rows else "about", f"{rows:,}", size)
     if writer.taken.row:

@@ -4,28 +4,42 @@ import argparse
 import logging
 from collections.abc import Callable
 
+from pydantic import ByteSize
+
 from activation_client.endpoint import read_token
 from activation_server.buffer.assembly import open_stream
+from activation_server.buffer.live import LiveStream
 from activation_server.buffer.memory import window_bytes
 from activation_server.buffer.rows import Stream
 from activation_server.commands.settings import config_from
 from activation_server.config import Config
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
+from activation_server.prompts.answering import Prompter
+from activation_server.prompts.cache import PromptCache
+from activation_server.recording.destination import Destination
+from activation_server.recording.following import FollowedStream
+from activation_server.recording.recorder import with_recorded_factors
 from activation_server.recording.replay import ReplayStream
+from activation_server.recording.writer import Writer
 from activation_server.serving.access import Access
 from activation_server.serving.schedule import Policy
-from activation_server.serving.server import Opener, serve
+from activation_server.serving.server import Opener, Served, serve
 
 log = logging.getLogger(__name__)
 
 _REPLAY_KEYS = ("batch_size", "epochs", "max_passes", "min_trainers", "stall_timeout", "window_bytes")
-_REPLAY_DEFAULTS = {"max_passes": 4, "window_bytes": "256MiB"}
+_DISK_DEFAULTS = {"max_passes": 8, "window_bytes": ByteSize(256 << 20)}  # A pass that reads a recording is cheap.
 _UNUSED_BY_REPLAY = {"models": ["-"], "hook_point": "-", "data": ["-"]}  # So that `Config` can check the other keys.
 
 
 def run(arguments: argparse.Namespace) -> None:
-    opener = _live(arguments) if arguments.replay is None else _replay(arguments)
+    if arguments.max_shard_bytes and arguments.record is None:
+        raise InputError("--max-shard-bytes goes with --record.")
+    if arguments.replay is not None:
+        opener = _replay(arguments)
+    else:
+        opener = _live(arguments) if arguments.record is None else _recorded(arguments)
     access = Access(
         arguments.host, arguments.port, arguments.metrics_port, arguments.tls_cert, arguments.tls_key, read_token()
     )
@@ -35,11 +49,37 @@ def run(arguments: argparse.Namespace) -> None:
 def _live(arguments: argparse.Namespace) -> Opener:
     config = config_from(arguments)
 
-    def open_live(report: Callable[[str], None]) -> tuple[Stream, Policy]:
+    def open_live(report: Callable[[str], None]) -> Served:
         stream = open_stream(config, report)
-        return stream, _policy(config, stream, reach_rows=2 * config.capacity)
+        return Served(stream, _policy(config, stream, reach_rows=2 * config.capacity), _prompter(config, stream))
 
     return open_live
+
+
+def _recorded(arguments: argparse.Namespace) -> Opener:
+    given = config_from(arguments)
+    config = given.model_copy(update={k: v for k, v in _DISK_DEFAULTS.items() if k not in given.model_fields_set})
+
+    def open_recorded(report: Callable[[str], None]) -> Served:
+        destination = Destination(arguments.record)  # It stays claimed until the process ends.
+        found = destination.claim()
+        if found and found.train and config.epochs != "forever" and found.train[-1].end[0] >= config.epochs:
+            raise InputError(f"{destination.url!r} goes past epochs = {config.epochs}. Raise epochs, or use --replay.")
+        live = open_stream(with_recorded_factors(config, found), report, buffers=1)
+        writer = Writer(destination, found, live.description, arguments.max_shard_bytes)
+        log.info("Recording to %r, after the %s rows that are there.", destination.url, f"{writer.taken.row:,}")
+        policy = _policy(config, live, reach_rows=writer.rows_per_shard)
+        return Served(FollowedStream(live, writer), policy, _prompter(config, live))
+
+    return open_recorded
+
+
+def _prompter(config: Config, stream: LiveStream) -> Prompter:
+    cache = None
+    if config.prompt_cache:
+        made_from = (stream.harvester.plan.checkpoints, config.hook_point, config.dtype, config.center)
+        cache = PromptCache(config.prompt_cache, config.prompt_cache_bytes, *made_from)
+    return Prompter(stream.vocabulary, stream.harvester, config.seq_len, cache)
 
 
 def _replay(arguments: argparse.Namespace) -> Opener:
@@ -50,15 +90,15 @@ def _replay(arguments: argparse.Namespace) -> Opener:
             f"--replay takes no {refused[0]}, because the recording decides the rows. "
             f"Of the config's keys it takes only {', '.join(map(_flag, _REPLAY_KEYS))}."
         )
-    config = validate(_UNUSED_BY_REPLAY | _REPLAY_DEFAULTS | flags)
+    config = validate(_UNUSED_BY_REPLAY | _DISK_DEFAULTS | flags)
 
-    def open_replay(report: Callable[[str], None]) -> tuple[Stream, Policy]:
+    def open_replay(report: Callable[[str], None]) -> Served:
         report("opening the recording")
         stream = ReplayStream(arguments.replay, config.epochs, config.batch_size if "batch_size" in flags else None)
         log.info(
             "Replaying %s rows from %r, with epochs = %s", f"{stream.manifest.rows:,}", arguments.replay, config.epochs
         )
-        return stream, _policy(config, stream, reach_rows=stream.manifest.train[0].rows)
+        return Served(stream, _policy(config, stream, reach_rows=stream.manifest.train[0].rows))
 
     return open_replay
 

@@ -16,7 +16,14 @@ _DEMO_SITES = {
 }
 # Small enough for the first batch to come within a minute on two cores.
 _DEMO_SIZES = {"seq_len": 128, "batch_size": 512, "buffer_mult": 16, "norm_batches": 8, "epochs": "forever"}
-_METAVARS = {"models": "MODEL", "hook_point": "HOOK", "data": "PATH", "drop_token_ids": "ID", "state_dir": "DIR"}
+_METAVARS = {
+    "models": "MODEL",
+    "hook_point": "HOOK",
+    "data": "PATH",
+    "drop_token_ids": "ID",
+    "state_dir": "DIR",
+    "prompt_cache": "DIR",
+}
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

@@ -107,6 +107,11 @@ class Config(Table):
     stall_timeout: Positive = 30.0
     """Seconds that a trainer may hold others back without reading."""
 
+    prompt_cache: Path | None = None
+    """A folder in which to keep the activations of single prompts."""
+    prompt_cache_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(10 << 30)
+    """The prompt cache's size limit, as a number or like '4GiB'."""
+
     @field_validator("hook_point", mode="before")
     @classmethod
     def _from_one_hook(cls, value: object) -> object:

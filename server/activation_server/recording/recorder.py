@@ -1,6 +1,5 @@
 """Records a stream from where its recording stops, and shows how far it has come."""
 
-import bisect
 import contextlib
 import logging
 
@@ -8,7 +7,9 @@ import numpy as np
 from tqdm import tqdm
 
 from activation_client.recording_format import Manifest
+from activation_server.buffer.live import LiveStream
 from activation_server.buffer.rows import Stream
+from activation_server.config import Config
 from activation_server.recording.encoding import LABEL_BYTES, slice_rows
 from activation_server.recording.writer import Writer
 from activation_server.units import format_bytes
@@ -33,28 +34,26 @@ def record(stream: Stream, writer: Writer, max_rows: int | None, expected_rows: 
     return writer.finish()
 
 
-def estimate_epoch_rows(stream: Stream, skip_positions: int) -> int:
+def with_recorded_factors(config: Config, found: Manifest | None) -> Config:
+    """On other hardware the estimate comes out slightly different, and one recording must have one scale."""
+    if found and config.normalize == found.config.get("normalize") and len(found.factors) == config.n_sites:
+        return config.model_copy(update={"normalize": found.factors})
+    return config
+
+
+def estimate_epoch_rows(stream: LiveStream) -> int:
     """Data that is not yet tokens has to be read for this. It goes into the token log, so it is read only once."""
+    sequences, limit = stream.sequences, _WORTH_A_LINE
 
-    def is_past_the_end(sequence: int) -> bool:
-        try:
-            stream.trace(sequence)
-        except IndexError:
-            return True
-        return False
+    def rows_in(count: int) -> int:
+        sample = np.unique(np.linspace(0, count - 1, _SAMPLED_SEQUENCES).astype(int)).tolist()
+        return round(count * np.mean([sequences.get(index).keep.sum() for index in sample]))
 
-    def mean_rows(n_sequences: int) -> float:
-        sample = np.unique(np.linspace(0, n_sequences - 1, _SAMPLED_SEQUENCES).astype(int)).tolist()
-        return float(np.mean([max(0, len(stream.trace(id).token_ids) - skip_positions) for id in sample]))
-
-    known = 1
-    while not is_past_the_end(2 * known - 1):
-        known *= 2
-        if known >= _WORTH_A_LINE:
-            size = format_bytes(stored_bytes(stream, int(known * mean_rows(1))))
-            log.info("Measuring the data: %s sequences so far, or about %s. --rows skips this.", f"{known:,}", size)
-    count = bisect.bisect_left(range(2 * known), True, lo=known, key=is_past_the_end)
-    return round(count * mean_rows(count))
+    while (count := sequences.count(limit)) == limit:
+        size = format_bytes(stored_bytes(stream, rows_in(count)))
+        log.info("Measuring the data: %s sequences so far, or about %s. --rows skips this.", f"{count:,}", size)
+        limit *= 2
+    return rows_in(count)
 
 
 def stored_bytes(stream: Stream, rows: int) -> int:

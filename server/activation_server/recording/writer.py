@@ -36,11 +36,12 @@ class Writer:
             _check_same(found, wanted, destination.url)
         self._destination = destination
         self._manifest = found or wanted
-        self._rows_per_shard = size // wanted.row_bytes
+        self.rows_per_shard = size // wanted.row_bytes
         self.reader = ShardReader(destination, self._manifest, list(self._manifest.train))
         self.taken = self.stored
         """Where the next rows must start."""
         self._pending: list[Rows] = []
+        self._submitted: list[Rows] = []
         self._n_shards = len(self._manifest.train)  # Counting the one that is being stored.
         self._may_top_up = self._n_shards > 0
         self._shards_until_listing = 0
@@ -53,6 +54,11 @@ class Writer:
     def stored(self) -> Position:
         """`reader` has every row before this."""
         return self.reader.end
+
+    @property
+    def latest(self) -> list[Rows]:
+        """The rows that are still in memory, which include all from `stored` to `taken`."""
+        return self._submitted + self._pending
 
     @property
     def needs_validation(self) -> bool:
@@ -70,8 +76,7 @@ class Writer:
             return
         if rows.first_row != self.taken.row or end_of(slice_rows(rows, 0, 1)) <= self.taken:
             raise ValueError(f"Rows from {rows.first_row} on do not follow {self.taken}.")
-        if self._may_top_up:
-            self._reopen_last_shard(rows.epoch)
+        self.reopen_last_shard()
         self.taken = end_of(rows)
         for parts in self._cut(rows, self._pending):
             self._submit(parts)
@@ -97,7 +102,7 @@ class Writer:
         """The shards that `rows` complete. What is left over stays in `pending`."""
         while len(rows.labels):
             if not pending or pending[0].epoch == rows.epoch:
-                room = self._rows_per_shard - (rows.first_row - pending[0].first_row if pending else 0)
+                room = self.rows_per_shard - (rows.first_row - pending[0].first_row if pending else 0)
                 pending.append(slice_rows(rows, 0, room))
                 if len(rows.labels) < room:
                     return
@@ -112,17 +117,17 @@ class Writer:
         if pending:
             yield pending
 
-    def _reopen_last_shard(self, epoch: int) -> None:
+    def reopen_last_shard(self) -> None:
         """A recording that was ended by --rows may be made longer, and then its short last shard is filled up."""
-        self._may_top_up = False
-        last = self.reader.shards[-1]
-        if last.rows < self._rows_per_shard and last.end[0] == epoch:
+        may_top_up, self._may_top_up = self._may_top_up, False
+        if may_top_up and self.reader.shards[-1].rows < self.rows_per_shard:
             self._n_shards -= 1
             self._pending.append(self.reader.load(self._n_shards))
             self.reader.truncate(self._n_shards)
 
     def _submit(self, parts: list[Rows]) -> None:
         self._wait()
+        self._submitted = parts
         self._storing = self._thread.submit(self._store, self._n_shards, parts)
         self._n_shards += 1
 

@@ -6,6 +6,7 @@ import ctypes
 import logging
 import signal
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,7 +16,9 @@ from activation_client import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.buffer.rows import Stream
 from activation_server.errors import InputError, one_line
+from activation_server.prompts.answering import Prompter
 from activation_server.serving.access import Access, TokenCheck, bind
+from activation_server.serving.lookups import Lookups
 from activation_server.serving.metrics import serve_metrics
 from activation_server.serving.pump import Pump, harvest_validation
 from activation_server.serving.requests import MAX_REQUEST_BYTES
@@ -25,7 +28,15 @@ from activation_server.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
-Opener = Callable[[Callable[[str], None]], tuple[Stream, Policy]]
+
+@dataclass(frozen=True)
+class Served:
+    stream: Stream
+    policy: Policy
+    prompter: Prompter | None = None
+
+
+Opener = Callable[[Callable[[str], None]], Served]
 """Does the slow part of starting, and tells its argument what it is doing."""
 
 _OPTIONS = [
@@ -63,10 +74,10 @@ async def _serve(open_stream: Opener, access: Access) -> None:
 
     async def load_and_harvest() -> None:
         worker = Worker("harvest")
-        stream, policy = await worker.run(open_stream, lambda activity: setattr(service, "activity", activity))
+        served = await worker.run(open_stream, lambda activity: setattr(service, "activity", activity))
         service.activity = "harvesting the validation split"
-        pump = Pump(stream, await worker.run(harvest_validation, stream), policy, worker)
-        service.open(pump)
+        pump = Pump(served.stream, await worker.run(harvest_validation, served.stream), served.policy, worker)
+        service.open(pump, Lookups(served.stream, served.prompter, worker))
         for name in ("", wire.SERVICE):
             await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
         print(f"listening on {address}", flush=True)

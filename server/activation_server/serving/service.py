@@ -15,6 +15,7 @@ from activation_client import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
 from activation_server.serving.feed import HEARTBEAT_SECONDS, Feed
+from activation_server.serving.lookups import Lookups
 from activation_server.serving.meters import Meter
 from activation_server.serving.pump import Pump, wait_at_most
 from activation_server.serving.requests import (
@@ -30,7 +31,6 @@ from activation_server.serving.requests import (
 )
 from activation_server.serving.session import Session
 from activation_server.serving.status import status_of
-from activation_server.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ class Service:
         self._n_streams = 0
         self._sent_rows = Meter()
         self._left_out: collections.Counter[str] = collections.Counter()
-        self._tracer = Worker("trace")  # A trace may read much data, and must delay neither batches nor stopping.
         self.has_had_callers = False
 
-    def open(self, pump: Pump) -> None:
+    def open(self, pump: Pump, lookups: Lookups) -> None:
+        self._lookups = lookups
         self._pump, self._info, self.activity = pump, _info_of(pump), "serving"
         self._ready.set()
 
@@ -79,6 +79,7 @@ class Service:
             await self._guard(self._stream(context), context)
 
         methods = {
+            "GetActivations": unary(self._get_activations),
             "GetInfo": unary(self._get_info),
             "GetSequence": unary(self._get_sequence),
             "GetStatus": unary(self._get_status),
@@ -116,7 +117,7 @@ class Service:
     def _starting(self) -> pb.Waiting:
         return pb.Waiting(reason=f"the server is starting: {self.activity}", healthy=True)
 
-    def _checked(self, request: pb.GetInfoRequest | pb.GetSequenceRequest) -> Pump:
+    def _checked(self, request: pb.GetInfoRequest | pb.GetSequenceRequest | pb.GetActivationsRequest) -> Pump:
         if self._pump is None:
             raise Refusal(self._starting().reason, grpc.StatusCode.UNAVAILABLE)
         if request.HasField("expected"):
@@ -134,11 +135,13 @@ class Service:
 
     async def _get_sequence(self, message: bytes) -> pb.GetSequenceResponse:
         request = parse(message, pb.GetSequenceRequest)
-        try:
-            trace = await self._tracer.run(self._checked(request).stream.trace, request.sequence)
-        except IndexError as error:
-            raise Refusal(f"There is no sequence {request.sequence}.") from error
-        return pb.GetSequenceResponse(**vars(trace))
+        self._checked(request)
+        return await self._lookups.sequence(request)
+
+    async def _get_activations(self, message: bytes) -> pb.GetActivationsResponse:
+        request = parse(message, pb.GetActivationsRequest)
+        self._checked(request)
+        return await self._lookups.activations(request)
 
     async def _get_status(self, message: bytes) -> pb.GetStatusResponse:
         parse(message, pb.GetStatusRequest)

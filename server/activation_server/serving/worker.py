@@ -18,6 +18,9 @@ class Worker:
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self.submit(function, *arguments))
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def job() -> None:
@@ -30,7 +33,7 @@ class Worker:
                     future.set_exception(error)
 
         self._jobs.put(job)
-        return await asyncio.wrap_future(future)
+        return future
 
     def _work(self) -> None:
         while True:

@@ -36,6 +36,10 @@ class DirectSequences:
         if not any(self.get(index).keep.any() for index in range(self._size)):
             raise cutter.nothing_to_serve(self._counts)
 
+    @property
+    def known(self) -> int:
+        return self._size
+
     def count(self, limit: int) -> int:
         return min(limit, self._size)
 

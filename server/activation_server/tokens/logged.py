@@ -33,6 +33,10 @@ class LoggedSequences:
         self._thread.start()
         atexit.register(self.close)  # A daemon thread that is inside native code at exit can abort the process.
 
+    @property
+    def known(self) -> int:
+        return self._length
+
     def count(self, limit: int) -> int:
         with self._changed:
             if limit > self._wanted:

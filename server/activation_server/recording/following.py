@@ -1,0 +1,69 @@
+"""A live stream that is recorded as it is served."""
+
+import dataclasses
+from collections.abc import Generator
+
+from activation_server.buffer.rows import Position, Rows, Step, Stream, Trace
+from activation_server.recording.encoding import end_of, slice_rows
+from activation_server.recording.reader import rows_before
+from activation_server.recording.writer import Writer
+
+
+class FollowedStream:
+    """There is one harvest, at the recording's end. Every pass reads the recording, and one that runs out extends it.
+
+    So no row is harvested twice, and the recording has no gap wherever trainers start.
+    """
+
+    def __init__(self, live: Stream, writer: Writer) -> None:
+        self.description = live.description
+        self._live = live
+        self._writer = writer
+        writer.reopen_last_shard()  # Now, while no pass is reading it.
+        self._harvest = live.read(writer.taken)
+        self._finished = False
+
+    def check(self, start: Position) -> None:
+        self._live.check(start)
+
+    def read(self, start: Position) -> Generator[Step, None, None]:
+        position = start
+        while position < self._writer.taken or not self._finished:
+            if position < self._writer.stored:
+                position = yield from self._writer.reader.read(position)
+                continue
+            step = self._extend() if position >= self._writer.taken else Step("reading the recording", buffer_fill=1.0)
+            if position >= self._writer.taken:
+                yield dataclasses.replace(step, activity=f"recording row {self._writer.taken.row:,}: {step.activity}")
+            elif rows := self._unstored_from(position):
+                position = end_of(rows)
+                yield dataclasses.replace(step, rows=rows)
+            else:
+                yield step  # They have been stored meanwhile.
+
+    def validation(self) -> Generator[Rows, None, None]:
+        split = list(self._live.validation())
+        if self._writer.needs_validation:
+            self._writer.write_validation(split)
+        yield from split
+
+    def trace(self, sequence: int) -> Trace:
+        return self._live.trace(sequence)
+
+    def dropped(self) -> dict[str, int]:
+        return self._live.dropped()
+
+    def _extend(self) -> Step:
+        if (step := next(self._harvest, None)) is None:
+            self._writer.finish()
+            self._finished = True
+            return Step("finished")
+        if step.rows:
+            self._writer.append(step.rows)
+        return dataclasses.replace(step, rows=None)
+
+    def _unstored_from(self, position: Position) -> Rows | None:
+        if position < self._writer.stored:
+            return None
+        rows = next(rows for rows in self._writer.latest if end_of(rows) > position)
+        return dataclasses.replace(slice_rows(rows, rows_before(rows, position)), first_row=position.row)
