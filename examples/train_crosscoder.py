@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from activation_client import ActivationError, BufferClient, EndOfStream
-from activation_client.folding import fold_factors
+from activation_client import ActivationError, BufferClient, EndOfStream, fold_factors
 from crosscoder import Crosscoder
 from evaluation import Evaluation, evaluate, validation_batches
 from report import plot_histogram, print_contexts, relative_norms
