@@ -44,7 +44,14 @@ def run(rounds: int) -> list[str]:
             line("  first sequence after", first, ".2f", "s"),
             line("  peak memory", peak / 2**20, ",.0f", "MiB"),
         ]
-    return lines
+    (small_first, _, small_peak), (first, _, peak) = (
+        map(Samples, map(list, zip(*r, strict=True))) for r in results.values()
+    )
+    return [
+        *lines,
+        verdict("time to the first sequence, at ten times the size", first / small_first, at_most=1.5),
+        verdict("peak memory, at ten times the size", peak / small_peak, at_most=1.1),
+    ]
 
 
 def _write_corpus(path: Path, megabytes: int) -> None:

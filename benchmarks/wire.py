@@ -1,7 +1,9 @@
 """Ready batches through the real server and client, against a plain socket and plain gRPC."""
 
+import collections
 import contextlib
-import signal
+import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,17 +12,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 
+from activation_client import BufferClient
 from benchmarks.measure import Samples, line, take_turns, verdict
 from benchmarks.processes import Server, running
-from benchmarks.ready_server import BATCH_BYTES, N_BATCHES, write_recording
+from benchmarks.ready_server import BATCH_BYTES, write_recording
 from benchmarks.receivers import from_messages, from_product, from_socket, trainer
 
 CARRIERS = {"gRPC": False, "shared memory": True}
 _STEP_SECONDS = 0.5
 _PACED_STEPS = 6
-_GIL_SAMPLES_PER_SECOND = 200
+_COSTED_BATCHES = 24
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 def run(rounds: int) -> list[str]:
@@ -40,6 +45,7 @@ def _rates(server: Server, rounds: int) -> list[str]:
                 "plain TCP socket": lambda: from_socket(plain.address),
                 "one protobuf message a batch": lambda: from_messages(messages.address),
                 "gRPC": lambda: from_product(server.address, False),
+                "gRPC, with the trainer's malloc thresholds raised": lambda: _in_a_tuned_trainer(server),
                 "shared memory": lambda: from_product(server.address, True),
                 "replay over gRPC": lambda: from_product(replay.address, False),
                 "replay over shared memory": lambda: from_product(replay.address, True),
@@ -48,15 +54,21 @@ def _rates(server: Server, rounds: int) -> list[str]:
             },
             rounds,
         )
-    socket, message, chunks, ring, replay_chunks, replay_ring, *_ = rates.values()
+    socket, message, chunks, tuned, ring, replay_chunks, replay_ring, *_ = rates.values()
     return [
         *(line(name, rate, ".2f", "GB/s") for name, rate in rates.items()),
         verdict("gRPC against the socket", chunks / socket, at_least=0.65),
+        verdict("  with the trainer's malloc thresholds raised", tuned / socket, at_least=0.65),
         verdict("gRPC against one message a batch", chunks / message, at_least=4),
         verdict("shared memory against the socket", ring / socket, at_least=1.5),
         verdict("replay against ready batches, over gRPC", replay_chunks / chunks, at_least=0.8),
         verdict("replay against ready batches, over shared memory", replay_ring / ring, at_least=0.8),
     ]
+
+
+def _in_a_tuned_trainer(server: Server) -> float:
+    program = f"from benchmarks.receivers import from_product; print(from_product({server.address!r}, False))"
+    return float(subprocess.check_output([sys.executable, "-c", program], env=os.environ | _KEEP_FREED_MEMORY))
 
 
 def _beside_a_busy_loop(server: Server, shared_memory: bool) -> float:
@@ -79,66 +91,42 @@ def _python_work(iterations: int) -> None:
 
 
 def _server_cost(server: Server, rounds: int) -> list[str]:
+    """Only the event loop's thread runs Python, so its CPU time bounds the time for which the GIL is held."""
     process = psutil.Process(server.process.pid)
+    on_the_loop: dict[str, list[float]] = collections.defaultdict(list)
 
-    def send(trainers: int, shared_memory: bool) -> float:
-        """Returns the GB sent. Each trainer reads the whole stream."""
-        with ThreadPoolExecutor(trainers) as pool:
-            list(pool.map(from_product, [server.address] * trainers, [shared_memory] * trainers))
-        return trainers * N_BATCHES * BATCH_BYTES / 1e9
+    def cpu_seconds() -> np.ndarray:
+        time.sleep(0.3)  # Until every trainer's prefetch is full.
+        (loop,) = [thread for thread in process.threads() if thread.id == process.pid]
+        return np.array([sum(process.cpu_times()[:2]), loop.user_time + loop.system_time])
 
-    def cpu_seconds_per_gb(trainers: int, shared_memory: bool) -> float:
-        before = sum(process.cpu_times()[:2])
-        sent = send(trainers, shared_memory)
-        return (sum(process.cpu_times()[:2]) - before) / sent
+    def seconds_per_gb(name: str, trainers: int, shared_memory: bool) -> float:
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(trainers) as pool:
+            clients = [
+                stack.enter_context(trainer(server.address, shared_memory=shared_memory)) for _ in range(trainers)
+            ]
+            list(pool.map(_read, clients, [4] * trainers))
+            before = cpu_seconds()
+            list(pool.map(_read, clients, [_COSTED_BATCHES] * trainers))
+            total, loop = (cpu_seconds() - before) / (trainers * _COSTED_BATCHES * BATCH_BYTES / 1e9)
+        on_the_loop[name].append(loop)
+        return total
 
-    costs = take_turns(
-        {
-            f"server CPU, {carrier}, {trainers} reading": lambda n=trainers, ring=ring: cpu_seconds_per_gb(n, ring)
-            for carrier, ring in CARRIERS.items()
-            for trainers in (1, 4, 8)
-        },
-        rounds,
-    )
-    lines = [line(name, cost, ".2f", "s/GB") for name, cost in costs.items()]
-    for trainers in (1, 4, 8):
-        chunks, ring = (costs[f"server CPU, {carrier}, {trainers} reading"] for carrier in CARRIERS)
-        lines.append(verdict(f"shared memory's CPU against gRPC's, {trainers} reading", ring / chunks, at_most=1 / 3))
-    for carrier, shared_memory in CARRIERS.items():
-        for trainers in (1, 4, 8):
-            with _GilSampler(server.process.pid) as sampler:
-                sent = sum(send(trainers, shared_memory) for _ in range(8 // trainers))
-            held = (
-                "not measured: py-spy may not attach"
-                if sampler.seconds is None
-                else f"{sampler.seconds / sent:.3f} s/GB"
-            )
-            lines.append(f"{f'server holds the GIL, {carrier}, {trainers} reading':<58} {held}")
+    cases = {f"{carrier}, {n} reading": (n, ring) for carrier, ring in CARRIERS.items() for n in (1, 4, 8)}
+    costs = take_turns({name: functools.partial(seconds_per_gb, name, *case) for name, case in cases.items()}, rounds)
+    lines = []
+    for name, cost in costs.items():
+        lines.append(line(f"server CPU, {name}", cost, ".2f", "s/GB"))
+        lines.append(line("  of it on the thread that holds the GIL", Samples(on_the_loop[name][1:]), ".2f", "s/GB"))
+    for n in (1, 4, 8):
+        chunks, ring = (costs[f"{carrier}, {n} reading"] for carrier in CARRIERS)
+        lines.append(verdict(f"shared memory's CPU against gRPC's, {n} reading", ring / chunks, at_most=1 / 3))
     return lines
 
 
-class _GilSampler:
-    """Wall-clock seconds for which a process held the GIL, including any for which it lost its core meanwhile."""
-
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self.seconds: float | None = None
-
-    def __enter__(self) -> "_GilSampler":
-        self._folder = tempfile.TemporaryDirectory()
-        self._out = Path(self._folder.name, "stacks")
-        options = f"record --gil --idle --nonblocking --format raw --rate {_GIL_SAMPLES_PER_SECOND} --pid {self._pid}"
-        command = [Path(sys.executable).with_name("py-spy"), *options.split(), "--output", self._out]
-        self._spy = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        time.sleep(0.5)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._spy.send_signal(signal.SIGINT)
-        if self._spy.wait() == 0 and self._out.exists():
-            samples = sum(int(stack.rpartition(" ")[2]) for stack in self._out.read_text().splitlines())
-            self.seconds = samples / _GIL_SAMPLES_PER_SECOND
-        self._folder.cleanup()
+def _read(client: BufferClient, n_batches: int) -> None:
+    for _ in range(n_batches):
+        client.next()
 
 
 def _paced(server: Server, rounds: int) -> list[str]:
