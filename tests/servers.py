@@ -45,6 +45,7 @@ def write_config(path, settings):
 
 def _run_redirected(target, argument, stem, environment):
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(stem + suffix, os.O_WRONLY | os.O_APPEND), descriptor)
     target(argument)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 
 from activation_server.commands.parser import build_parser
 from activation_server.commands.settings import config_from
@@ -16,6 +17,9 @@ from activation_server.errors import InputError
 from tests import tiny
 from tests.servers import write_config
 from tests.streams import stream_of
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8, "factor": 32.0}
+LONG_ROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 
 
 @pytest.fixture
@@ -81,6 +85,30 @@ def test_models_of_unequal_width_are_refused(weightless, tmp_path):
 
     with pytest.raises(InputError, match=r"weightless .* has width 32, and .*wide .* has width 48"):
         stream_of(weightless, models=[*weightless["models"], wide])
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"hidden_size": "32"}, "config of model .* cannot be read"),
+        ("adapter_config.json", {}, "also holds an adapter"),
+        ("config.json", {"rope_parameters": LONG_ROPE}, "seq_len 9 is past 8, where .* changes its position encoding"),
+    ],
+)
+def test_a_folder_that_would_give_misleading_rows_is_refused(weightless, file, change, message):
+    folder = Path(weightless["models"][0])
+    (folder / file).write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
+
+    with pytest.raises(InputError, match=message):
+        stream_of(weightless)
+
+
+def test_a_model_that_attends_to_later_tokens_is_refused(settings, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 64}
+    bert = transformers.BertLMHeadModel(transformers.BertConfig(vocab_size=259, initializer_range=0.2, **sizes))
+
+    with pytest.raises(InputError, match="attends to later tokens"):
+        stream_of(settings, models=[tiny.save_model(tmp_path / "bert", bert)])
 
 
 def test_a_model_that_lacks_weights_is_not_run_with_random_ones(settings, tmp_path):

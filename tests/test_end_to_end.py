@@ -41,6 +41,20 @@ def test_every_token_arrives_once_with_both_models_scaled_values(serve, pair, to
     torch.testing.assert_close(acts, raw[in_file[sequence], position] * factors[:, None], rtol=2**-8, atol=1e-4)
 
 
+def test_with_no_config_the_demo_pair_is_served_and_the_log_says_what_and_how(launch, tmp_path):
+    sizes = ("--batch-size", 128, "--buffer-mult", 2, "--norm-batches", 2, "--model-batch-size", 1)
+    server = launch("serve", "--port", 0, "--state-dir", tmp_path, *sizes)
+
+    with BufferClient(server.address) as client:
+        acts, sites = client.next(), client.info.sites
+
+    assert [site.model for site in sites] == ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    assert acts.shape == (128, 2, 576) and 12 < acts.norm(dim=-1).median() < 30
+    assert server.stdout == f"listening on {server.address}\n"
+    for words in ("Memory on the host", "The first sequence, from python:", "factor 0.", "Estimating norms", "Filling"):
+        assert words in server.stderr
+
+
 def test_three_trainers_get_the_same_batches_from_one_harvest(serve, launch):
     server = serve("--min-trainers", 3, window_bytes="1MiB")
     clients = [BufferClient(server.address, timeout=60) for _ in range(3)]

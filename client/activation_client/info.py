@@ -28,9 +28,11 @@ class Info:
     batch_size: int
     factors: tuple[float, ...]
     """What the server multiplies each site's activations by."""
+    normalized: bool
+    """False if this client undoes the factors."""
     validation_rows: int
     config: dict[str, Any]
-    """The server's whole config."""
+    """The server's config, less `state_dir` and the prompt cache's keys."""
     fingerprint: dict[str, Any]
     """What decides the rows and values, with models and data pinned to their content."""
     server_version: str
@@ -62,6 +64,7 @@ def describe(info: pb.Info, sites: list[int], batch_size: int, normalized: bool)
         d_model=info.d_model,
         batch_size=batch_size or info.batch_size,
         factors=factors,
+        normalized=normalized,
         validation_rows=info.validation_rows,
         config=json.loads(info.config),
         fingerprint={name: json.loads(value) for name, value in sorted(info.identity.fingerprint.items())},

@@ -1,5 +1,6 @@
-"""Finds each model and adapter, and pins it to its content, without reading any weights."""
+"""Finds each model and adapter, and pins it to its content, without loading any weights."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,10 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from activation_server.config import Config, Model
-from activation_server.digests import digest_files
+from activation_server.digests import digest_whole_files
 from activation_server.errors import InputError, one_line
 
-_WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_CONTENT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "modeling*.py")
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,13 @@ class Snapshot:
     name: str
     commit: str | None
     subfolder: str
-    identity: str
-    """What the fingerprint holds: the commit, or a digest of the folder's settings and weights."""
+    content: str | list[Path]
+    """A name that pins it, or the files that are it."""
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Local files are read whole, because a fine-tune may differ from its base in one token's embedding."""
+        return self.content if isinstance(self.content, str) else "files:" + digest_whole_files(self.content)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,12 @@ class Checkpoint:
 
     @property
     def identity(self) -> str:
-        return self.base.identity + (f"+{self.adapter.identity}" if self.adapter else "")
+        own_code = " with its own code" if self.runs_own_code else ""
+        return self.base.identity + own_code + (f"+{self.adapter.identity}" if self.adapter else "")
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.trust_remote_code and bool(getattr(self.architecture, "auto_map", None))
 
     @property
     def load_options(self) -> dict[str, Any]:
@@ -64,7 +75,7 @@ def _resolve(entry: Model, trust_remote_code: bool) -> Checkpoint:
         adapter = _snapshot("adapter", entry.adapter, entry.adapter_revision, subfolder, "adapter_config.json")
     try:
         architecture = AutoConfig.from_pretrained(base.name, revision=base.commit, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # A field of the wrong type raises an error of the hub library's own.
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"model {entry.name!r} runs code of its own. Set trust_remote_code = true if you trust it."
@@ -103,5 +114,10 @@ def _local_snapshot(kind: str, root: Path, subfolder: str, settings_file: str) -
     folder = root / subfolder
     if not (folder / settings_file).is_file():
         raise InputError(f"{kind} folder {str(folder)!r} has no {settings_file}.")
-    weights = sorted(path for pattern in _WEIGHT_PATTERNS for path in folder.glob(pattern))
-    return Snapshot(str(root), None, subfolder, "files:" + digest_files([folder / settings_file, *weights]))
+    if kind == "model" and (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"model folder {str(folder)!r} also holds an adapter, which would be applied under the plain model's name. "
+            "Move the adapter to a folder of its own, and name that as the model's adapter."
+        )
+    files = sorted(path for pattern in _CONTENT_PATTERNS for path in folder.glob(pattern))
+    return Snapshot(str(root), None, subfolder, [folder / settings_file, *files])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _BLOCK_BYTES = 64 << 10
@@ -23,6 +24,15 @@ def digest_files(paths: Iterable[Path]) -> str:
                 file.seek(block * (size - _BLOCK_BYTES) // (_BLOCKS - 1))
                 digest.update(file.read(_BLOCK_BYTES))
     return digest.hexdigest()[:24]
+
+
+def digest_whole_files(paths: list[Path]) -> str:
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        return digest_json(list(pool.map(digest, paths)))
 
 
 def digest_json(value: object) -> str:

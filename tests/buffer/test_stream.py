@@ -66,6 +66,13 @@ def test_each_epoch_takes_the_sequences_in_a_new_order(settings):
     assert first != second and sorted(first) == sorted(second) == list(range(64))
 
 
+def test_a_buffer_too_small_to_mix_sequences_is_warned_of(settings, caplog):
+    stream_of(settings, buffer_mult=2)
+    assert "not mixed" not in caplog.text
+    stream_of(settings, buffer_mult=1)
+    assert "sequences are not mixed" in caplog.text
+
+
 def test_a_corpus_smaller_than_a_batch_is_refused(settings):
     with pytest.raises(InputError, match=r"512 rows .* less than one batch of 513"):
         stream_of(settings, batch_size=513)
@@ -104,7 +111,7 @@ def test_padding_and_bos_are_not_served_and_do_not_change_the_values(settings, p
     [(math.nan, {}, "non-finite rows"), (50.0, {"outlier_ratio": 10}, "outlier rows")],
 )
 def test_a_row_that_is_unfit_at_one_site_is_dropped_and_counted_and_moves_no_other(
-    value, changes, cause, settings, pair, token_file, tmp_path
+    value, changes, cause, settings, pair, token_file, tmp_path, caplog
 ):
     tokens = np.load(token_file)
     token = int(tokens[0, 1])
@@ -115,6 +122,7 @@ def test_a_row_that_is_unfit_at_one_site_is_dropped_and_counted_and_moves_no_oth
     labels, _, acts = read_rows(stream)
 
     assert labels.tolist() == clean[clean["token_id"] != token].tolist()
+    assert ("dropped as NaN or infinite, the latest at site 1" in caplog.text) == (cause == "non-finite rows")
     assert stream.dropped()[cause] == (tokens == token).sum()
     assert acts.float().norm(dim=-1).mean(0).tolist() == pytest.approx([32**0.5] * 2, rel=1e-3)
 

@@ -63,6 +63,25 @@ def test_an_adapter_that_replaces_the_embedding_leaves_the_base_alone(pair, tmp_
     torch.testing.assert_close(acts, torch.stack([plain, plain + 1], dim=1))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("hook", [HOOK, "blocks.2.hook_in"])
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_an_adapter_on_a_tied_embedding_changes_only_what_it_should(hook, target, tmp_path):
+    import peft
+
+    base = tiny.save_model(tmp_path / "base", tiny.random_model(tie_word_embeddings=True))
+    lora = peft.LoraConfig(r=2, target_modules=[target, "q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny.random_model(tie_word_embeddings=True), lora)
+    adapted.get_input_embeddings().weight.data += 0.3  # PEFT saves the whole embedding with such an adapter.
+    adapted.save_pretrained(tmp_path / "adapter")
+    ids = random_ids(9)
+
+    acts = harvester_for([base, {"name": base, "adapter": str(tmp_path / "adapter")}], hook).run(ids)[0]
+
+    expected = torch.stack([hidden_states(model, ids, 2)[0] for model in (base, adapted)], dim=1)
+    torch.testing.assert_close(acts, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_an_adapter_that_changes_nothing_at_the_hook_is_warned_of(settings, pair, tmp_path, caplog):
     tiny.save_adapter(tmp_path / "late", tiny.random_model(), target_modules=PROJECTIONS, layers_to_transform=[3])
 

@@ -6,8 +6,10 @@ import time
 import pytest
 
 from activation_client import ServerError, StreamTimeoutError
+from activation_client.v1 import activations_pb2 as pb
+from activation_client.v1.activations_pb2_grpc import ActivationServiceStub
 from tests.servers import eventually
-from tests.serving.calls import SERVING, health, status
+from tests.serving.calls import SERVING, channel_to, health, status
 from tests.serving.numbered import numbers
 from tests.serving.relay import Relay
 from tests.serving.trainers import print_rows, printed_rows
@@ -102,6 +104,14 @@ def test_a_trainer_that_waits_for_loading_gets_the_error_that_ends_it(
     with pytest.raises(ServerError, match=r"The server has stopped: .*a library gave up"):
         waiting.result()
     assert server.wait() == 1
+
+
+@pytest.mark.parametrize("method", ["GetInfo", "GetSequence", "GetActivations"])
+def test_a_call_to_a_server_that_is_loading_is_told_that_all_is_well(numbered, tmp_path, method):
+    with channel_to(numbered(gate=tmp_path / "gate").address) as channel:
+        response = getattr(ActivationServiceStub(channel), method)(getattr(pb, f"{method}Request")(), timeout=60)
+
+    assert response.waiting.healthy and "starting" in response.waiting.reason
 
 
 def test_a_frozen_server_gives_a_typed_error_and_nothing_is_lost(numbered, connect):

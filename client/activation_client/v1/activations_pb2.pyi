@@ -207,16 +207,18 @@ class GetSequenceRequest(_message.Message):
     def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class GetSequenceResponse(_message.Message):
-    __slots__ = ("token_ids", "tokens", "text", "source")
+    __slots__ = ("token_ids", "tokens", "text", "source", "waiting")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[str]
     text: str
     source: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+    waiting: Waiting
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetActivationsRequest(_message.Message):
     __slots__ = ("expected", "text", "conversation", "tokens")
@@ -248,16 +250,18 @@ class GetActivationsRequest(_message.Message):
     def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ...) -> None: ...
 
 class GetActivationsResponse(_message.Message):
-    __slots__ = ("token_ids", "tokens", "activations", "factors")
+    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     FACTORS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[str]
     activations: bytes
     factors: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ...) -> None: ...
+    waiting: Waiting
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from activation_server.buffer.deal import Geometry
 from activation_server.buffer.live import LiveStream
-from activation_server.buffer.memory import check_memory
+from activation_server.buffer.memory import check_memory, out_of_memory_explained
 from activation_server.buffer.rows import Description
+from activation_server.buffer.slots import Slots
 from activation_server.checkpoints import Checkpoint, resolve_checkpoints
 from activation_server.config import Config
 from activation_server.digests import digest_json
@@ -25,6 +27,7 @@ from activation_server.tokens.vocabulary import load_vocabulary
 log = logging.getLogger(__name__)
 
 
+@out_of_memory_explained()
 def open_stream(
     config: Config, report: Callable[[str], None] = lambda activity: None, buffers: int | None = None
 ) -> LiveStream:
@@ -33,8 +36,11 @@ def open_stream(
     checkpoints = resolve_checkpoints(config)
     plan = plan_harvest(config, checkpoints)
     buffer_device = find_device("buffer_device", config.buffer_device or str(plan.device))
-    for line in check_memory(config, plan, buffer_device, buffers or config.max_passes):
+    buffers, geometry = buffers or config.max_passes, Geometry(config.capacity, config.rows_per_sequence)
+    for line in check_memory(config, plan, buffer_device, buffers):
         log.info("%s", line)
+    if geometry.width == 1:
+        log.warning("The buffer holds no more than one sequence, so sequences are not mixed. Raise buffer_mult.")
 
     report("opening the data")
     vocabulary = load_vocabulary(config, checkpoints)
@@ -49,6 +55,8 @@ def open_stream(
 
     report("loading the weights")
     harvester = Harvester(config, plan)
+    # All of them now: a pass that starts hours later must not be the one to find that the GPU is full.
+    spare = [Slots(geometry.slots, config.n_sites, plan.d_model, buffer_device) for _ in range(buffers)]
     calibration = load_or_estimate(saved, lambda: calibrate(config, harvester, corpus.train, report))
     factors = calibration.factors(config.normalize, plan.site_name)
     for site, (norm, factor) in enumerate(zip(calibration.mean_norms, factors, strict=True)):
@@ -70,7 +78,7 @@ def open_stream(
         ),
     )
     scaler = Scaler(factors, calibration.norm_limits, plan.device)
-    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, buffer_device)
+    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, spare)
 
 
 def _fingerprint(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.buffer.filters import Filter
+from activation_server.buffer.memory import out_of_memory_explained
 from activation_server.buffer.rows import (
     FIRST_RESHUFFLED_PAGE,
     LABEL,
@@ -59,7 +60,7 @@ class LiveStream:
         vocabulary: Vocabulary,
         harvester: Harvester,
         scaler: Scaler,
-        buffer_device: torch.device,
+        spare_buffers: list[Slots],
     ) -> None:
         self.description = description
         self._config = config
@@ -68,7 +69,7 @@ class LiveStream:
         self.vocabulary = vocabulary
         self.harvester = harvester
         self._scaler = scaler
-        self._buffer_device = buffer_device
+        self._spare_buffers = spare_buffers
         self._geometry = Geometry(config.capacity, config.rows_per_sequence)
         self._filter = Filter(harvester.plan.site_name)
 
@@ -80,18 +81,12 @@ class LiveStream:
         if self._config.epochs != "forever" and start.epoch >= self._config.epochs:
             return
         yield from self._seek(start)
-        # A GPU gets its next forward batch before the last one's rows are collected, so that it is never idle.
-        ahead = 1 if self.harvester.plan.device.type == "cuda" else 0
-        row = start.row
-        with tqdm(total=100, desc="Filling the buffer", bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
-            for launched in _delayed(self._launch_from(start), ahead):
-                rows = self._collect(launched, start, row)
-                row += len(rows.labels)
-                bar.update(int(100 * launched.buffer_fill) - bar.n)
-                if launched.buffer_fill == 1:
-                    bar.close()
-                activity = "harvesting" if row > start.row else f"filling the buffer, {launched.buffer_fill:.0%}"
-                yield Step(activity, rows, launched.harvested_rows, launched.buffer_fill)
+        slots = self._spare_buffers.pop()
+        try:
+            with out_of_memory_explained():
+                yield from self._harvest(slots, start)
+        finally:
+            self._spare_buffers.append(slots)
 
     def validation(self) -> Generator[Rows, None, None]:
         wanted = self._config.validation_rows
@@ -100,7 +95,8 @@ class LiveStream:
         acts = torch.empty(wanted, self._config.n_sites, self.description.d_model, dtype=torch.bfloat16)
         labels = np.zeros(wanted, LABEL)
         size, done = self._config.model_batch_size, 0
-        with tqdm(total=wanted, desc="Harvesting the validation split", unit=" rows", unit_scale=True) as bar:
+        bar = tqdm(total=wanted, desc="Harvesting the validation split", unit=" rows", unit_scale=True)
+        with bar, out_of_memory_explained():
             for number, batch in enumerate(forward_batches(self._corpus.validation, size)):
                 raw = kept_rows(self.harvester, batch)
                 fit = np.flatnonzero(self._filter.fit(self._scaler.marks(raw).cpu().numpy()))[: wanted - done]
@@ -125,7 +121,10 @@ class LiveStream:
         if sequence >= FIRST_VALIDATION_ID:
             found = self._corpus.validation.get(sequence - FIRST_VALIDATION_ID)
         elif sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self._config.seq_len:
-            raise IndexError(sequence)
+            raise IndexError(
+                f"the data has been read only to sequence {self.sequences.known:,}. "
+                "If the id is right, run `activation-server tokens` with this config, and restart the server"
+            )
         else:
             found = self.sequences.get(sequence)
         tokens, text = self.vocabulary.pieces(found.ids), self.vocabulary.decode(found.ids)
@@ -148,8 +147,21 @@ class LiveStream:
                 yield Step(f"reading the data up to the trainer's position, {known:,} sequences so far")
                 reported_at = time.monotonic()
 
-    def _launch_from(self, start: Position) -> Iterator[_Launched]:
-        slots = Slots(self._geometry.slots, self._config.n_sites, self.description.d_model, self._buffer_device)
+    def _harvest(self, slots: Slots, start: Position) -> Iterator[Step]:
+        # A GPU gets its next forward batch before the last one's rows are collected, so that it is never idle.
+        ahead = 1 if self.harvester.plan.device.type == "cuda" else 0
+        row = start.row
+        with tqdm(total=100, desc="Filling the buffer", bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
+            for launched in _delayed(self._launch_from(slots, start), ahead):
+                rows = self._collect(launched, start, row)
+                row += len(rows.labels)
+                bar.update(int(100 * launched.buffer_fill) - bar.n)
+                if launched.buffer_fill == 1:
+                    bar.close()
+                activity = "harvesting" if row > start.row else f"filling the buffer, {launched.buffer_fill:.0%}"
+                yield Step(activity, rows, launched.harvested_rows, launched.buffer_fill)
+
+    def _launch_from(self, slots: Slots, start: Position) -> Iterator[_Launched]:
         yield from self._launch_epoch(slots, start.epoch, start.page)
         for epoch in itertools.count(start.epoch + 1):
             if epoch == self._config.epochs:

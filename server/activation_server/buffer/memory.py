@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -37,6 +38,17 @@ def check_memory(config: Config, plan: HarvestPlan, buffer_device: torch.device,
             )
         lines.append(f"Memory on {where}: {format_bytes(total)} of {format_bytes(free)} free ({parts})")
     return lines
+
+
+@contextlib.contextmanager
+def out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "The GPU ran out of memory. Lower model_batch_size or max_passes, or set buffer_device = 'cpu'. "
+            "None of them changes the stream's order."
+        ) from error
 
 
 def _needs(

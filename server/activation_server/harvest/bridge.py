@@ -10,9 +10,10 @@ import torch
 from activation_server.checkpoints import Checkpoint
 from activation_server.errors import InputError, one_line
 from activation_server.harvest.hooks import Hook
-from activation_server.harvest.weights import add_adapter, empty_model, load_model, weight_bytes
+from activation_server.harvest.weights import empty_model, load_model, merge_adapter, weight_bytes
 
 _PROBE_SHAPE = (2, 5)
+_CAUSAL_TOLERANCE = 0.02  # Not 0: later tokens change how a mixture of experts batches, and so its rounding.
 
 
 def bridge_weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
@@ -37,14 +38,23 @@ class BridgeModel:
         model = load_model(checkpoint, copy.deepcopy(checkpoint.architecture), dtype, "eager")
         if checkpoint.adapter:
             # The bridge reads some weights directly, so it would pass over an adapter that is not merged.
-            model = add_adapter(model, checkpoint, "default").merge_and_unload()
+            model = merge_adapter(model, checkpoint)
         self._bridge = _wrap(model.to(device), checkpoint)
         self._hooks = hooks
+        self._check_causal(checkpoint, device)
 
     def run(self, checkpoint: Checkpoint, ids: torch.Tensor) -> list[torch.Tensor]:
         """[batch, length, width] for each hook."""
         cache = _cache(self._bridge, self._hooks, ids)
         return [cache[hook.name] for hook in self._hooks]
+
+    @torch.no_grad()
+    def _check_causal(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        """transformers builds some encoders as causal models, and their rows would depend on the padding."""
+        ids = [torch.tensor([[3, 4, *[later] * 6]], device=device) for later in (5, 6)]
+        one, other = (torch.stack(self.run(checkpoint, each))[:, :, :2].float() for each in ids)
+        if (one - other).norm() > _CAUSAL_TOLERANCE * one.norm():
+            raise InputError(f"model {checkpoint.label!r} attends to later tokens. Only causal models can be served.")
 
 
 def _wrap(model: Any, checkpoint: Checkpoint) -> Any:

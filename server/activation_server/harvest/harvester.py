@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from activation_server.config import Config
-from activation_server.errors import InputError
 from activation_server.harvest.bridge import BridgeModel
 from activation_server.harvest.cut import CutModel
 from activation_server.harvest.plan import HarvestPlan
@@ -44,22 +43,16 @@ class Harvester:
         """
         ids = self._pad(sequences)
         at_once = max(1, _CPU_TOKENS_AT_ONCE // ids.shape[1]) if self._on_cpu else len(ids)
-        try:
-            shape = (*ids.shape, self._config.n_sites, self.plan.d_model)
-            acts = torch.empty(shape, dtype=torch.float32, device=self.plan.device)
-            for start in range(0, len(ids), at_once):
-                part = slice(start, start + at_once)
-                outputs = []
-                for checkpoint in self.plan.checkpoints:  # All are launched before any is read, so GPUs overlap.
-                    model, device = self._models[id(checkpoint)]
-                    outputs += model.run(checkpoint, upload(ids[part], device))
-                for site, output in enumerate(outputs):
-                    acts[part, :, site] = output
-        except torch.OutOfMemoryError as error:
-            raise InputError(
-                f"The GPU ran out of memory on {len(ids)} sequences of {ids.shape[1]} tokens. Lower model_batch_size, "
-                "or set buffer_device = 'cpu'. Neither changes the stream's order."
-            ) from error
+        shape = (*ids.shape, self._config.n_sites, self.plan.d_model)
+        acts = torch.empty(shape, dtype=torch.float32, device=self.plan.device)
+        for start in range(0, len(ids), at_once):
+            part = slice(start, start + at_once)
+            outputs = []
+            for checkpoint in self.plan.checkpoints:  # All are launched before any is read, so GPUs overlap.
+                model, device = self._models[id(checkpoint)]
+                outputs += model.run(checkpoint, upload(ids[part], device))
+            for site, output in enumerate(outputs):
+                acts[part, :, site] = output
         acts = acts[: len(sequences)]
         return acts.sub_(acts.mean(-1, keepdim=True)) if self._config.center else acts
 

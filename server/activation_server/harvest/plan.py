@@ -63,7 +63,7 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
     for checkpoint in checkpoints:
         _check_limits(config, checkpoint, hooks)
         device = find_device("device", checkpoint.entry.device or config.device)
-        is_cut = can_cut(checkpoint.architecture, hooks)
+        is_cut = can_cut(checkpoint.architecture, hooks) and not checkpoint.runs_own_code
         widths = [checkpoint.architecture.hidden_size] * len(hooks) if is_cut else bridge_widths(checkpoint, hooks)
         for hook, width in zip(hooks, widths, strict=True):
             sites_by_width.setdefault(width, f"{checkpoint.label} at {hook.name} has width {width}")
@@ -81,6 +81,12 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
 def _check_limits(config: Config, checkpoint: Checkpoint, hooks: list[Hook]) -> None:
     architecture = checkpoint.architecture.get_text_config()
     context = getattr(architecture, "max_position_embeddings", None)
+    rope = getattr(architecture, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and config.seq_len > (short := rope["original_max_position_embeddings"]):
+        raise InputError(
+            f"seq_len {config.seq_len} is past {short}, where {checkpoint.label} changes its position encoding by the "
+            "length of the batch, so a row's values would depend on its neighbours. Lower seq_len."
+        )
     if context and config.seq_len > context:
         raise InputError(f"seq_len {config.seq_len} is past the context of {checkpoint.label}, which is {context}.")
     for hook in hooks:

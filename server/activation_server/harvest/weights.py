@@ -3,9 +3,11 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 
 from activation_server.checkpoints import Checkpoint
 from activation_server.errors import InputError, one_line
@@ -55,11 +57,15 @@ def load_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype, at
 
 
 def leaves_base_intact(checkpoint: Checkpoint) -> bool:
-    """Whether its base can serve other checkpoints too. Trained biases, PiSSA and the like change it for good."""
+    """Whether its base can serve other checkpoints too. Saved embeddings, biases or PiSSA change it for good."""
     if not checkpoint.adapter:
         return True
+    from peft import load_peft_weights
+
     settings = _adapter_settings(checkpoint)
-    return settings.peft_type == "LORA" and settings.bias == "none" and settings.init_lora_weights in _PLAIN_INITS
+    with _adapter(checkpoint) as folder:
+        only_lora = all(".lora_" in name for name in load_peft_weights(folder, device="cpu"))
+    return only_lora and settings.peft_type == "LORA" and settings.init_lora_weights in _PLAIN_INITS
 
 
 def add_adapter(model: Any, checkpoint: Checkpoint, name: str) -> Any:
@@ -67,22 +73,30 @@ def add_adapter(model: Any, checkpoint: Checkpoint, name: str) -> Any:
     from peft import PeftModel
 
     settings = _adapter_settings(checkpoint)
-    with _adapter(checkpoint) as (source, where), warnings.catch_warnings(), _quiet_transformers():
+    with _adapter(checkpoint) as folder, warnings.catch_warnings(), _quiet_transformers():
         warnings.simplefilter("ignore")  # Missing weights are checked below.
         if isinstance(model, PeftModel):
             model.add_adapter(name, settings)
         else:
             model = PeftModel(model, settings, adapter_name=name)
-        if missing := model.load_adapter(source, name, torch_device="cpu", **where).missing_keys:
+        if missing := model.load_adapter(folder, name, torch_device="cpu").missing_keys:
             raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
     return model.eval()
+
+
+def merge_adapter(model: Any, checkpoint: Checkpoint) -> Any:
+    adapted = add_adapter(model, checkpoint, "default")
+    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if layer := getattr(end, "base_layer", None):  # The two may be tied, and merging into one would change both.
+            layer.weight = torch.nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+    return adapted.merge_and_unload()
 
 
 def _adapter_settings(checkpoint: Checkpoint) -> Any:
     from peft import PeftConfig
 
-    with _adapter(checkpoint) as (source, where):
-        settings = PeftConfig.from_pretrained(source, **where)
+    with _adapter(checkpoint) as folder:
+        settings = PeftConfig.from_pretrained(folder)
         if settings.is_prompt_learning:
             raise ValueError("it adds virtual tokens, so its rows would not line up with the other sites'")
         if getattr(settings, "layer_replication", None):
@@ -94,15 +108,16 @@ def _adapter_settings(checkpoint: Checkpoint) -> Any:
 
 
 @contextlib.contextmanager
-def _adapter(checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Where PEFT finds it. Whatever goes wrong meanwhile is put down to the adapter."""
+def _adapter(checkpoint: Checkpoint) -> Iterator[str]:
+    """Its folder, downloaded if need be. Whatever goes wrong meanwhile is put down to the adapter."""
     adapter = checkpoint.adapter
     assert adapter is not None
     try:
-        yield (
-            adapter.name,
-            {"revision": adapter.commit} | ({"subfolder": adapter.subfolder} if adapter.subfolder else {}),
-        )
+        root = adapter.name
+        if adapter.commit:  # PEFT's own download loses its way in a subfolder when the hub is offline.
+            files = str(PurePosixPath(adapter.subfolder, "adapter_*"))
+            root = snapshot_download(adapter.name, revision=adapter.commit, allow_patterns=files)
+        yield str(Path(root, adapter.subfolder))
     except Exception as error:
         raise InputError(f"the adapter of {checkpoint.label!r} cannot be used: {one_line(error)[:500]}") from error
 

@@ -23,7 +23,7 @@ class Lookups:
         try:
             trace = await self._traces.run(self._stream.trace, request.sequence)
         except IndexError as error:
-            raise Refusal(f"There is no sequence {request.sequence}.") from error
+            raise Refusal(f"There is no sequence {request.sequence}. ({error})") from error
         return pb.GetSequenceResponse(**vars(trace))
 
     async def activations(self, request: pb.GetActivationsRequest) -> pb.GetActivationsResponse:

@@ -41,6 +41,7 @@ class Service:
     def __init__(self) -> None:
         self.activity = "starting"
         self._pump: Pump | None = None
+        self._lookups: Lookups | None = None
         self._info = pb.Info()
         self._ready = asyncio.Event()
         self._failure: str | None = None
@@ -117,30 +118,31 @@ class Service:
     def _starting(self) -> pb.Waiting:
         return pb.Waiting(reason=f"the server is starting: {self.activity}", healthy=True)
 
-    def _checked(self, request: pb.GetInfoRequest | pb.GetSequenceRequest | pb.GetActivationsRequest) -> Pump:
-        if self._pump is None:
-            raise Refusal(self._starting().reason, grpc.StatusCode.UNAVAILABLE)
+    def _check_expected(self, request: pb.GetInfoRequest | pb.GetSequenceRequest | pb.GetActivationsRequest) -> None:
         if request.HasField("expected"):
             check_identity(request.expected, self._info.identity)
-        return self._pump
 
     async def _get_info(self, message: bytes) -> pb.GetInfoResponse:
         request = parse(message, pb.GetInfoRequest)
         if self._pump is None:
             return pb.GetInfoResponse(waiting=self._starting())
-        description = self._checked(request).stream.description
-        response = pb.GetInfoResponse(info=self._info)
+        self._check_expected(request)
+        response, description = pb.GetInfoResponse(info=self._info), self._pump.stream.description
         response.info.mean, response.info.std = description.mean.tobytes(), description.std.tobytes()
         return response
 
     async def _get_sequence(self, message: bytes) -> pb.GetSequenceResponse:
         request = parse(message, pb.GetSequenceRequest)
-        self._checked(request)
+        if self._lookups is None:
+            return pb.GetSequenceResponse(waiting=self._starting())
+        self._check_expected(request)
         return await self._lookups.sequence(request)
 
     async def _get_activations(self, message: bytes) -> pb.GetActivationsResponse:
         request = parse(message, pb.GetActivationsRequest)
-        self._checked(request)
+        if self._lookups is None:
+            return pb.GetActivationsResponse(waiting=self._starting())
+        self._check_expected(request)
         return await self._lookups.activations(request)
 
     async def _get_status(self, message: bytes) -> pb.GetStatusResponse:
