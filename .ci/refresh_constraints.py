@@ -17,7 +17,7 @@ def main() -> None:
     torch = next(line for line in CONSTRAINTS.read_text().splitlines() if line.startswith("torch=="))
     groups = [f"--group={name}" for name in tomllib.loads(Path("pyproject.toml").read_text())["dependency-groups"]]
     resolve = [sys.executable, "-m", "pip", "install", "--dry-run", "--ignore-installed", "--quiet", "--report=-"]
-    report = json.loads(subprocess.check_output([*resolve, "pip", torch, ".[server]", *groups]))
+    report = json.loads(subprocess.check_output([*resolve, "pip", torch, ".[ray]", *groups]))
     pins = {
         re.sub(r"[-_.]+", "-", item["metadata"]["name"]).lower(): item["metadata"]["version"].partition("+")[0]
         for item in report["install"]

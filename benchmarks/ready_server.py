@@ -22,8 +22,10 @@ from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
 from activation_server.recording.writer import Writer
 from activation_server.serving.access import Access
+from activation_server.serving.opening import Served
 from activation_server.serving.schedule import Policy
-from activation_server.serving.server import Served, serve
+from activation_server.serving.server import serve
+from activation_server.serving.service import StreamService
 
 SHAPE = (4096, 2, 2304)
 BATCH_BYTES = 2 * int(np.prod(SHAPE))
@@ -74,7 +76,7 @@ def write_recording(folder: Path) -> None:
 
 def serve_product(host: str) -> None:
     policy = Policy(4 * N_BATCHES * BATCH_BYTES, max_passes=1, min_trainers=1, stall_timeout=30, reach_rows=0)
-    serve(lambda report: Served(ReadyStream(), policy), Access(host, 0))
+    serve(StreamService(lambda report: Served(ReadyStream(), policy)), Access(host, 0))
 
 
 def serve_socket(host: str) -> None:

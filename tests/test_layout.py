@@ -10,7 +10,7 @@ import activation_client
 from activation_server.config import Config, Model, Source
 
 ROOT = Path(__file__).parents[1]
-STAGES = ["config", "tokens", "harvest", "buffer", "recording", "prompts", "serving", "commands"]
+STAGES = ["config", "tokens", "harvest", "buffer", "recording", "prompts", "serving", "cluster", "commands"]
 
 
 def imports_under(folder):
@@ -28,7 +28,8 @@ def test_a_stage_imports_only_earlier_stages_and_its_own_libraries(stage):
     imported = imports_under(ROOT / "server" / "activation_server" / stage)
     later = {f"activation_server.{name}" for name in STAGES[STAGES.index(stage) + 1 :]}
     owners = {
-        "grpc": ["serving", "commands"],
+        "grpc": ["serving", "cluster", "commands"],
+        "ray": ["cluster"],
         "transformer_lens": ["harvest"],
         "peft": ["harvest"],
         "datasets": ["tokens"],

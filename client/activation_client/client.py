@@ -16,11 +16,11 @@ from activation_client import forks, ring
 from activation_client.endpoint import Endpoint
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, describe, pick_sites
-from activation_client.landing import landing_for, resolve_device
+from activation_client.landing import Arrival, landing_for, resolve_device
 from activation_client.lookups import Prompt, PromptActivations, TracedSequence, prompt_request, raw_activations
 from activation_client.options import subscription, whole_number
 from activation_client.patience import log
-from activation_client.reader import Arrival, Reader
+from activation_client.reader import Reader
 from activation_client.state import State
 from activation_client.v1 import activations_pb2 as pb
 
@@ -248,7 +248,7 @@ class BufferClient:
         self._device = resolve_device(self._device)
         rows_wanted = None if self._max_rows is None else self._max_rows - self._state.rows
         forks.before_channel()
-        self._reader = Reader(self._endpoint, subscribe, landing_for(self._device), rows_wanted)
+        self._reader = Reader(self._endpoint, subscribe, self._state.shard_rows, landing_for(self._device), rows_wanted)
         self._stop_reader = weakref.finalize(self, self._reader.stop)  # Also runs at exit.
         return self._reader
 
@@ -283,6 +283,7 @@ class BufferClient:
             identity=arrival.info.identity if state.identity is None else state.identity,
             rows=state.rows + header.rows * self._subscribe.world_size,
             skipped_rows=state.skipped_rows + header.skipped_rows,
+            shard_rows=arrival.shard_rows,
         )
         # If Ctrl-C lands in between, there is no reader, and the next call starts one from whichever state is set.
         reader, self._reader = self._reader, None

@@ -1,5 +1,6 @@
 """How to reach a server, and what its refusals mean."""
 
+import copy
 import os
 import time
 from pathlib import Path
@@ -52,14 +53,23 @@ class Endpoint:
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._tls = bool(tls)
         self._authority = None if isinstance(tls, bool) or tls is None else _read_certificate(Path(tls))
+        self._options: list[tuple[str, Any]] = _OPTIONS
+
+    def of_shard(self, address: str) -> "Endpoint":
+        """Shards hold the service's own certificate, so it is checked against the host that the trainer named."""
+        shard, host = copy.copy(self), self.address.rpartition(":")[0]
+        shard.address = host + address if address.startswith(":") else address
+        if self._tls:
+            shard._options = [*_OPTIONS, ("grpc.ssl_target_name_override", host.rpartition("/")[2].strip("[]"))]
+        return shard
 
     def open_channel(self) -> grpc.Channel:
         """Every attempt gets a new channel, so that no backoff builds up while a server is down."""
         forks.before_channel()
         if self._tls:
-            channel = grpc.secure_channel(self.address, grpc.ssl_channel_credentials(self._authority), _OPTIONS)
+            channel = grpc.secure_channel(self.address, grpc.ssl_channel_credentials(self._authority), self._options)
         else:
-            channel = grpc.insecure_channel(self.address, _OPTIONS)
+            channel = grpc.insecure_channel(self.address, self._options)
         return forks.leak_in_children(channel)
 
     def call_once(self, method: str, request: Message, response_type: type[Response], timeout: float) -> Response:

@@ -3,14 +3,26 @@
 import collections
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from activation_client.errors import RequestError
+from activation_client.v1 import activations_pb2 as pb
 
 _SPARE_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Arrival:
+    header: pb.BatchHeader
+    info: pb.Info
+    """Of the server that sent it."""
+    payload: Callable[[], torch.Tensor]
+    shard_rows: tuple[int, ...] = ()
+    """How many rows of each shard come before its end. Empty from a lone server."""
 
 
 class Landing(Protocol):

@@ -58,4 +58,5 @@ def subscription(
         start=pb.Position() if start == "beginning" or split == "validation" else None,
         may_skip=on_gap == "skip",
         wants_ring=wants_ring,
+        follows_shards=True,
     )

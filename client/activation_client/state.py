@@ -24,6 +24,8 @@ class State:
     rows: int = 0
     """Returned so far, to all ranks together."""
     skipped_rows: int = 0
+    shard_rows: tuple[int, ...] = ()
+    """Each shard's part of `position.row`, if the last batch came from shards."""
 
     def to_dict(self) -> dict[str, Any]:
         position, identity = self.position, self.identity
@@ -35,13 +37,15 @@ class State:
             "factors": None if identity is None else list(identity.factors),
             "rows": self.rows,
             "skipped_rows": self.skipped_rows,
+            **({"shard_rows": list(self.shard_rows)} if self.shard_rows else {}),
             "check": self._check(),
         }
 
     def _check(self) -> int:
         """The server compares the identity, but cannot tell an altered position from a true one."""
         place = [] if self.position is None else [getattr(self.position, name) for name in _POSITION_FIELDS]
-        return zlib.crc32(" ".join(map(str, [self.split, *place, self.rows, self.skipped_rows])).encode())
+        parts = [self.split, *place, self.rows, self.skipped_rows, *self.shard_rows]
+        return zlib.crc32(" ".join(map(str, parts)).encode())
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
@@ -58,7 +62,8 @@ class State:
             if saved["position"] is not None:
                 position = pb.Position(**{name: operator.index(saved["position"][name]) for name in _POSITION_FIELDS})
             rows, skipped_rows = operator.index(saved["rows"]), operator.index(saved["skipped_rows"])
-            state = cls(saved["split"], position, identity, rows, skipped_rows)
+            shard_rows = tuple(map(operator.index, saved.get("shard_rows", ())))
+            state = cls(saved["split"], position, identity, rows, skipped_rows, shard_rows)
             intact = saved["check"] == state._check()
         except (KeyError, TypeError, ValueError) as error:
             raise StateMismatchError(f"The state is damaged: {error!r}.") from error

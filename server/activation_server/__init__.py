@@ -1,6 +1,6 @@
 """The server behind the `activation-server` command. Its modules are not a public API.
 
-Data flows one way: `tokens`, `harvest`, `buffer`, `serving`. A stage imports only earlier stages.
+Data flows one way through its folders, which docs/internals.md lists. A stage imports only earlier stages.
 """
 
 import os

@@ -2,15 +2,13 @@
 
 import argparse
 import importlib.util
-import logging
 import os
 import signal
 import sys
 from typing import NoReturn
 
 from activation_server.errors import InputError
-
-log = logging.getLogger("activation_server")
+from activation_server.logs import log, log_to_stderr
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
@@ -22,11 +20,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
     # As a container's first process it would otherwise ignore this. Once it serves, it stops more gently.
     signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
     arguments = build_parser().parse_args(argv)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr()
     try:
         code = _run(arguments)
     except KeyboardInterrupt:

@@ -8,3 +8,8 @@ class InputError(Exception):
 def one_line(error: BaseException) -> str:
     """A library's message, made fit to quote inside one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def explain(error: BaseException) -> str:
+    """What someone in another process is told."""
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {one_line(error)}"

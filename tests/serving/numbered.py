@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from activation_server.buffer.rows import LABEL, Description, PositionError, Rows, Step, Trace
-from activation_server.serving import service
+from activation_server.serving import calls
 from activation_server.serving.access import Access
+from activation_server.serving.opening import Served
 from activation_server.serving.schedule import Policy
-from activation_server.serving.server import Served, serve
+from activation_server.serving.server import serve
+from activation_server.serving.service import StreamService
 from activation_server.serving.slabs import Piece
 
 PAGE_ROWS = 10
@@ -131,10 +133,10 @@ def serve_numbered(stream):
     # Beside transformers' millions of objects a full collection is rare, so nothing large may depend on one.
     gc.freeze()
     gc.disable()
-    serve(stream.open, Access(port=stream.port))
+    serve(StreamService(stream.open), Access(port=stream.port))
     os._exit(0)
 
 
 def serve_impatiently(stream):
-    service.SUBSCRIBE_SECONDS = 0.2
+    calls.SUBSCRIBE_SECONDS = 0.2
     serve_numbered(stream)

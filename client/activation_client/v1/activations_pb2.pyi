@@ -93,17 +93,23 @@ class GetInfoResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("subscribe", "credit", "ring_attached")
+    __slots__ = ("subscribe", "credit", "ring_attached", "begin", "take", "end")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     RING_ATTACHED_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_FIELD_NUMBER: _ClassVar[int]
+    TAKE_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
     subscribe: Subscribe
     credit: Credit
     ring_attached: RingAttached
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ...) -> None: ...
+    begin: Begin
+    take: Take
+    end: End
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +120,8 @@ class Subscribe(_message.Message):
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     MAY_SKIP_FIELD_NUMBER: _ClassVar[int]
     WANTS_RING_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     name: str
     split: Split
     batch_size: int
@@ -124,7 +132,33 @@ class Subscribe(_message.Message):
     expected: Identity
     may_skip: bool
     wants_ring: bool
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ...) -> None: ...
+    follows_shards: bool
+    share: Share
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("shard", "trainer_id")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_ID_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    trainer_id: int
+    def __init__(self, shard: _Optional[int] = ..., trainer_id: _Optional[int] = ...) -> None: ...
+
+class Begin(_message.Message):
+    __slots__ = ("start",)
+    START_FIELD_NUMBER: _ClassVar[int]
+    start: Position
+    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+
+class Take(_message.Message):
+    __slots__ = ("pass_over", "rows", "waited_seconds")
+    PASS_OVER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    pass_over: int
+    rows: int
+    waited_seconds: float
+    def __init__(self, pass_over: _Optional[int] = ..., rows: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
 
 class Credit(_message.Message):
     __slots__ = ("batches", "waited_seconds")
@@ -139,28 +173,57 @@ class RingAttached(_message.Message):
     def __init__(self) -> None: ...
 
 class StreamResponse(_message.Message):
-    __slots__ = ("chunk", "header", "started", "waiting", "end")
+    __slots__ = ("chunk", "header", "started", "waiting", "end", "shards", "offer")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     chunk: bytes
     header: BatchHeader
     started: Started
     waiting: Waiting
     end: End
-    def __init__(self, chunk: _Optional[bytes] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+    shards: Shards
+    offer: Offer
+    def __init__(self, chunk: _Optional[bytes] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., shards: _Optional[_Union[Shards, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+
+class Shards(_message.Message):
+    __slots__ = ("addresses",)
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("runs", "last")
+    class Run(_message.Message):
+        __slots__ = ("start", "rows", "skipped_rows")
+        START_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        SKIPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
+        start: Position
+        rows: int
+        skipped_rows: int
+        def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[Offer.Run]
+    last: bool
+    def __init__(self, runs: _Optional[_Iterable[_Union[Offer.Run, _Mapping]]] = ..., last: bool = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("info", "prefetch", "ring")
+    __slots__ = ("info", "prefetch", "ring", "start")
     INFO_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     RING_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     info: Info
     prefetch: int
     ring: RingOffer
-    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., prefetch: _Optional[int] = ..., ring: _Optional[_Union[RingOffer, _Mapping]] = ...) -> None: ...
+    start: Position
+    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., prefetch: _Optional[int] = ..., ring: _Optional[_Union[RingOffer, _Mapping]] = ..., start: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class RingOffer(_message.Message):
     __slots__ = ("socket_id", "secret")
@@ -268,20 +331,33 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("state", "harvested_rows", "harvested_rows_per_second", "sent_rows", "sent_rows_per_second", "dropped", "memory_bytes", "passes", "trainers", "bottleneck")
+    __slots__ = ("state", "harvested_rows", "harvested_rows_per_second", "sent_rows", "sent_rows_per_second", "dropped", "memory_bytes", "passes", "trainers", "bottleneck", "shards")
     class Pass(_message.Message):
-        __slots__ = ("first_row", "end_row", "window_bytes", "buffer_fill", "trainers")
+        __slots__ = ("first_row", "end_row", "window_bytes", "buffer_fill", "trainers", "shard")
         FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
         END_ROW_FIELD_NUMBER: _ClassVar[int]
         WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
         BUFFER_FILL_FIELD_NUMBER: _ClassVar[int]
         TRAINERS_FIELD_NUMBER: _ClassVar[int]
+        SHARD_FIELD_NUMBER: _ClassVar[int]
         first_row: int
         end_row: int
         window_bytes: int
         buffer_fill: float
         trainers: int
-        def __init__(self, first_row: _Optional[int] = ..., end_row: _Optional[int] = ..., window_bytes: _Optional[int] = ..., buffer_fill: _Optional[float] = ..., trainers: _Optional[int] = ...) -> None: ...
+        shard: int
+        def __init__(self, first_row: _Optional[int] = ..., end_row: _Optional[int] = ..., window_bytes: _Optional[int] = ..., buffer_fill: _Optional[float] = ..., trainers: _Optional[int] = ..., shard: _Optional[int] = ...) -> None: ...
+    class Shard(_message.Message):
+        __slots__ = ("address", "state", "harvested_rows_per_second", "restarts")
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        HARVESTED_ROWS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        RESTARTS_FIELD_NUMBER: _ClassVar[int]
+        address: str
+        state: str
+        harvested_rows_per_second: float
+        restarts: int
+        def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., harvested_rows_per_second: _Optional[float] = ..., restarts: _Optional[int] = ...) -> None: ...
     class Trainer(_message.Message):
         __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -331,6 +407,7 @@ class GetStatusResponse(_message.Message):
     PASSES_FIELD_NUMBER: _ClassVar[int]
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     state: str
     harvested_rows: int
     harvested_rows_per_second: float
@@ -341,4 +418,5 @@ class GetStatusResponse(_message.Message):
     passes: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Pass]
     trainers: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Trainer]
     bottleneck: str
-    def __init__(self, state: _Optional[str] = ..., harvested_rows: _Optional[int] = ..., harvested_rows_per_second: _Optional[float] = ..., sent_rows: _Optional[int] = ..., sent_rows_per_second: _Optional[float] = ..., dropped: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[_Mapping[str, int]] = ..., passes: _Optional[_Iterable[_Union[GetStatusResponse.Pass, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[GetStatusResponse.Trainer, _Mapping]]] = ..., bottleneck: _Optional[str] = ...) -> None: ...
+    shards: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Shard]
+    def __init__(self, state: _Optional[str] = ..., harvested_rows: _Optional[int] = ..., harvested_rows_per_second: _Optional[float] = ..., sent_rows: _Optional[int] = ..., sent_rows_per_second: _Optional[float] = ..., dropped: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[_Mapping[str, int]] = ..., passes: _Optional[_Iterable[_Union[GetStatusResponse.Pass, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[GetStatusResponse.Trainer, _Mapping]]] = ..., bottleneck: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[GetStatusResponse.Shard, _Mapping]]] = ...) -> None: ...

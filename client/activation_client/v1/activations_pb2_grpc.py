@@ -59,6 +59,11 @@ class ActivationServiceServicer(object):
 
         Waiting may come before Started and between batches. If the trainer closes its side, the server sends the
         batches that it has credit for and ends the call. Every message fits gRPC's default limit of 4 MiB.
+
+        A sharded service answers with Shards instead of Started. The trainer then calls each shard, with a Share:
+
+        up:    Subscribe, at most one RingAttached, Begin, any number of Take, and at most one End
+        down:  Started, then Offers, a BatchHeader and its chunks for each Take of rows, and End for End
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

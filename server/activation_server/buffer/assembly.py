@@ -15,12 +15,12 @@ from activation_server.checkpoints import Checkpoint, resolve_checkpoints
 from activation_server.config import Config
 from activation_server.digests import digest_json
 from activation_server.errors import InputError
-from activation_server.harvest.calibration import calibrate, forward_batches
+from activation_server.harvest.calibration import Calibration, calibrate, forward_batches
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import find_device, plan_harvest
 from activation_server.harvest.saved_calibration import load_or_estimate, prepare_folder
 from activation_server.harvest.scaling import Scaler
-from activation_server.randomness import ORDER_VERSION
+from activation_server.randomness import ORDER_VERSION, derive_key
 from activation_server.tokens.corpus import Corpus, open_corpus
 from activation_server.tokens.vocabulary import load_vocabulary
 
@@ -29,9 +29,16 @@ log = logging.getLogger(__name__)
 
 @out_of_memory_explained()
 def open_stream(
-    config: Config, report: Callable[[str], None] = lambda activity: None, buffers: int | None = None
+    config: Config,
+    report: Callable[[str], None] = lambda activity: None,
+    buffers: int | None = None,
+    shard: int = 0,
+    agree: Callable[[Callable[[], Calibration]], Calibration] = lambda own: own(),
 ) -> LiveStream:
-    """`report` hears what is being done, for trainers that are waiting. `buffers` is by default one for each pass."""
+    """`report` hears what is being done, for trainers that are waiting. `buffers` is by default one for each pass.
+
+    `agree` is given the means to find this shard's own calibration, and returns the one to apply.
+    """
     report("checking the models")
     checkpoints = resolve_checkpoints(config)
     plan = plan_harvest(config, checkpoints)
@@ -44,7 +51,7 @@ def open_stream(
 
     report("opening the data")
     vocabulary = load_vocabulary(config, checkpoints)
-    corpus = open_corpus(config, vocabulary)
+    corpus = open_corpus(config, vocabulary, shard)
     _check_one_batch(config, corpus)
     sample = corpus.train.get(0)
     log.info("The first sequence, from %s, begins %r", sample.source, vocabulary.decode(sample.ids[:64]))
@@ -57,7 +64,7 @@ def open_stream(
     harvester = Harvester(config, plan)
     # All of them now: a pass that starts hours later must not be the one to find that the GPU is full.
     spare = [Slots(geometry.slots, config.n_sites, plan.d_model, buffer_device) for _ in range(buffers)]
-    calibration = load_or_estimate(saved, lambda: calibrate(config, harvester, corpus.train, report))
+    calibration = agree(lambda: load_or_estimate(saved, lambda: calibrate(config, harvester, corpus.train, report)))
     factors = calibration.factors(config.normalize, plan.site_name)
     for site, (norm, factor) in enumerate(zip(calibration.mean_norms, factors, strict=True)):
         log.info("At %s: width %d, mean norm %.5g, factor %.9g", plan.site_name(site), plan.d_model, norm, factor)
@@ -78,7 +85,9 @@ def open_stream(
         ),
     )
     scaler = Scaler(factors, calibration.norm_limits, plan.device)
-    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, spare)
+    # With one seed, the shards' pages would come in runs that hold the same positions in the same order.
+    seed = derive_key(config.seed, "shard", shard) if shard else config.seed
+    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, spare, seed)
 
 
 def _fingerprint(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) -> dict[str, Any]:
@@ -98,7 +107,7 @@ def _fingerprint(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) 
 
 
 def _check_one_batch(config: Config, corpus: Corpus) -> None:
-    if config.epochs == "forever":
+    if config.epochs == "forever" or config.shards > 1:  # No shard knows the total, so trainers are told.
         return
     rows = 0
     for (sequence,) in forward_batches(corpus.train, 1):

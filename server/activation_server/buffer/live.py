@@ -61,6 +61,7 @@ class LiveStream:
         harvester: Harvester,
         scaler: Scaler,
         spare_buffers: list[Slots],
+        seed: int,
     ) -> None:
         self.description = description
         self._config = config
@@ -70,12 +71,12 @@ class LiveStream:
         self.harvester = harvester
         self._scaler = scaler
         self._spare_buffers = spare_buffers
+        self._seed = seed
         self._geometry = Geometry(config.capacity, config.rows_per_sequence)
         self._filter = Filter(harvester.plan.site_name)
 
     def check(self, start: Position) -> None:
-        if start.page >= FIRST_RESHUFFLED_PAGE:
-            raise PositionError("The state was saved in a reshuffled epoch of a recording. Only its replay has those.")
+        check_not_reshuffled(start)
 
     def read(self, start: Position) -> Generator[Step, None, None]:
         if self._config.epochs != "forever" and start.epoch >= self._config.epochs:
@@ -170,8 +171,8 @@ class LiveStream:
 
     def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched]:
         size, train = self._config.model_batch_size, self.sequences
-        dealer = Dealer(self._geometry, self._config.seed, epoch, first_page)
-        order_key = derive_key(self._config.seed, "epoch", epoch)
+        dealer = Dealer(self._geometry, self._seed, epoch, first_page)
+        order_key = derive_key(self._seed, "epoch", epoch)
         # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
         begin = self._geometry.first_sequence(first_page) // size * size
         to_fill = self._geometry.first_complete_at(first_page) - begin
@@ -200,6 +201,11 @@ class LiveStream:
         if not wanted.all():
             acts, labels = acts[wanted], labels[wanted]
         return Rows(launched.epoch, first_row, labels, acts)
+
+
+def check_not_reshuffled(start: Position) -> None:
+    if start.page >= FIRST_RESHUFFLED_PAGE:
+        raise PositionError("The state was saved in a reshuffled epoch of a recording. Only its replay has those.")
 
 
 def _delayed(steps: Iterator[_Launched], ahead: int) -> Iterator[_Launched]:

@@ -66,6 +66,8 @@ class Description:
     std: np.ndarray
     fingerprint: dict[str, Any]
     config: dict[str, Any]
+    shard: int | None = None
+    """Set if this is only that shard's share of the stream."""
 
     @property
     def row_bytes(self) -> int:

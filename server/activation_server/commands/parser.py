@@ -33,6 +33,20 @@ def _size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 1000000 or 256MiB")
 
 
+def _add_ray_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("with --shards 2 or more")
+    group.add_argument(
+        "--ray-address", metavar="ADDRESS", help="'auto' or the head's HOST:PORT; by default, a local Ray is started"
+    )
+    group.add_argument(
+        "--shard-cpus",
+        type=_whole(1),
+        metavar="N",
+        help="threads for each shard; by default a share of this host's cores, or 1 on a cluster",
+    )
+    return group
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="activation-server", description="Streams model activations to trainers.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("activation-server"))
@@ -52,6 +66,18 @@ def build_parser() -> argparse.ArgumentParser:
     disk = serve.add_mutually_exclusive_group()
     disk.add_argument("--replay", metavar="DIR", help="serve a recording, with no config and no models")
     disk.add_argument("--record", metavar="DIR", help="record while serving, and feed late trainers from there")
+    sharding = _add_ray_arguments(serve)
+    sharding.add_argument(
+        "--shard-port",
+        type=_whole(1, 65535),
+        metavar="PORT",
+        help="shard i listens on PORT + i; by default, any free one",
+    )
+    sharding.add_argument(
+        "--advertise",
+        metavar="HOST:PORT",
+        help="where trainers find a shard; may use {ip}, {hostname}, {port}, {shard}",
+    )
     add_config_arguments(serve)
 
     record = command("record", "Write the shuffled stream to a folder. Run it again to continue.")
@@ -61,6 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
         writer.add_argument(
             "--max-shard-bytes", type=_size, metavar="SIZE", help="of activations in each recorded shard (128MiB)"
         )
+    _add_ray_arguments(record)
     add_config_arguments(record)
 
     verify = command("verify", "Check that a recording is finished, and that its shards are there and whole.")

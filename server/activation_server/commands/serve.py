@@ -1,6 +1,7 @@
 """`activation-server serve`"""
 
 import argparse
+import contextlib
 import logging
 from collections.abc import Callable
 
@@ -8,23 +9,24 @@ from pydantic import ByteSize
 
 from activation_client.endpoint import read_token
 from activation_server.buffer.assembly import open_stream
-from activation_server.buffer.live import LiveStream
-from activation_server.buffer.memory import window_bytes
-from activation_server.buffer.rows import Stream
+from activation_server.cluster.front import Front
+from activation_server.cluster.options import ClusterOptions
+from activation_server.cluster.roster import Roster
 from activation_server.commands.settings import config_from
+from activation_server.commands.sharding import cluster_options, opened_to_record
 from activation_server.config import Config
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
-from activation_server.prompts.answering import Prompter
-from activation_server.prompts.cache import PromptCache
 from activation_server.recording.destination import Destination
 from activation_server.recording.following import FollowedStream
 from activation_server.recording.recorder import with_recorded_factors
 from activation_server.recording.replay import ReplayStream
 from activation_server.recording.writer import Writer
 from activation_server.serving.access import Access
-from activation_server.serving.schedule import Policy
-from activation_server.serving.server import Opener, Served, serve
+from activation_server.serving.calls import Service
+from activation_server.serving.opening import Opener, Served, policy_of, prompter_of
+from activation_server.serving.server import serve
+from activation_server.serving.service import StreamService
 
 log = logging.getLogger(__name__)
 
@@ -36,28 +38,36 @@ _UNUSED_BY_REPLAY = {"models": ["-"], "hook_point": "-", "data": ["-"]}  # So th
 def run(arguments: argparse.Namespace) -> None:
     if arguments.max_shard_bytes and arguments.record is None:
         raise InputError("--max-shard-bytes goes with --record.")
-    if arguments.replay is not None:
-        opener = _replay(arguments)
-    else:
-        opener = _live(arguments) if arguments.record is None else _recorded(arguments)
     access = Access(
         arguments.host, arguments.port, arguments.metrics_port, arguments.tls_cert, arguments.tls_key, read_token()
     )
-    serve(opener, access)
+    with contextlib.ExitStack() as resources:
+        serve(_service(arguments, access, resources), access)
 
 
-def _live(arguments: argparse.Namespace) -> Opener:
+def _service(arguments: argparse.Namespace, access: Access, resources: contextlib.ExitStack) -> Service:
+    if arguments.replay is not None:
+        return StreamService(_replay(arguments))
     config = config_from(arguments)
+    options = cluster_options(arguments, config.shards, are_called=arguments.record is None)
+    if arguments.record is not None:
+        return StreamService(_recorded(arguments, config, options, resources))
+    if config.shards > 1:
+        return Front(resources.enter_context(contextlib.closing(Roster(config, options, access))))
+    return StreamService(_live(config))
 
+
+def _live(config: Config) -> Opener:
     def open_live(report: Callable[[str], None]) -> Served:
         stream = open_stream(config, report)
-        return Served(stream, _policy(config, stream, reach_rows=2 * config.capacity), _prompter(config, stream))
+        return Served(stream, policy_of(config, stream), prompter_of(config, stream))
 
     return open_live
 
 
-def _recorded(arguments: argparse.Namespace) -> Opener:
-    given = config_from(arguments)
+def _recorded(
+    arguments: argparse.Namespace, given: Config, options: ClusterOptions, resources: contextlib.ExitStack
+) -> Opener:
     config = given.model_copy(update={k: v for k, v in _DISK_DEFAULTS.items() if k not in given.model_fields_set})
 
     def open_recorded(report: Callable[[str], None]) -> Served:
@@ -65,26 +75,20 @@ def _recorded(arguments: argparse.Namespace) -> Opener:
         found = destination.claim()
         if found and found.train and config.epochs != "forever" and found.train[-1].end[0] >= config.epochs:
             raise InputError(f"{destination.url!r} goes past epochs = {config.epochs}. Raise epochs, or use --replay.")
-        live = open_stream(with_recorded_factors(config, found), report, buffers=1)
+        opened = resources.enter_context(opened_to_record(with_recorded_factors(config, found), options, report))
+        live = opened.stream
         writer = Writer(destination, found, live.description, arguments.max_shard_bytes)
         log.info("Recording to %r, after the %s rows that are there.", destination.url, f"{writer.taken.row:,}")
-        policy = _policy(config, live, reach_rows=writer.rows_per_shard)
-        return Served(FollowedStream(live, writer), policy, _prompter(config, live))
+        policy = policy_of(config, live, reach_rows=writer.rows_per_shard)
+        return Served(FollowedStream(live, writer), policy, opened.prompter())
 
     return open_recorded
-
-
-def _prompter(config: Config, stream: LiveStream) -> Prompter:
-    cache = None
-    if config.prompt_cache:
-        made_from = (stream.harvester.plan.checkpoints, config.hook_point, config.dtype, config.center)
-        cache = PromptCache(config.prompt_cache, config.prompt_cache_bytes, *made_from)
-    return Prompter(stream.vocabulary, stream.harvester, config.seq_len, cache)
 
 
 def _replay(arguments: argparse.Namespace) -> Opener:
     flags = {key: value for key in Config.model_fields if (value := getattr(arguments, key)) is not None}
     refused = ["config file"] * bool(arguments.config) + [_flag(key) for key in flags if key not in _REPLAY_KEYS]
+    refused += [_flag(key) for key in vars(ClusterOptions()) if getattr(arguments, key) is not None]
     if refused:
         raise InputError(
             f"--replay takes no {refused[0]}, because the recording decides the rows. "
@@ -98,19 +102,9 @@ def _replay(arguments: argparse.Namespace) -> Opener:
         log.info(
             "Replaying %s rows from %r, with epochs = %s", f"{stream.manifest.rows:,}", arguments.replay, config.epochs
         )
-        return Served(stream, _policy(config, stream, reach_rows=stream.manifest.train[0].rows))
+        return Served(stream, policy_of(config, stream, reach_rows=stream.manifest.train[0].rows))
 
     return open_replay
-
-
-def _policy(config: Config, stream: Stream, reach_rows: int) -> Policy:
-    return Policy(
-        window_bytes=window_bytes(config, stream.description.row_bytes),
-        max_passes=config.max_passes,
-        min_trainers=config.min_trainers,
-        stall_timeout=config.stall_timeout,
-        reach_rows=reach_rows,
-    )
 
 
 def _flag(key: str) -> str:

@@ -70,7 +70,7 @@ def as_json(value: Any) -> Any:
 
 def render(status: pb.GetStatusResponse) -> Group:
     lines = {"state": status.state}
-    if status.state == "serving":
+    if status.state == "serving" or status.passes:
         lines |= {
             "harvested": f"{status.harvested_rows_per_second:,.0f} rows/s, {status.harvested_rows:,} in all",
             "sent": f"{status.sent_rows_per_second:,.0f} rows/s, {status.sent_rows:,} in all",
@@ -78,8 +78,13 @@ def render(status: pb.GetStatusResponse) -> Group:
             "dropped": ", ".join(f"{n:,} {cause}" for cause, n in sorted(status.dropped.items()) if n) or "nothing",
             "memory": ", ".join(f"{name} {format_bytes(n)}" for name, n in sorted(status.memory_bytes.items())),
         }
+    for number, shard in enumerate(status.shards):
+        lines[f"shard {number}"] = (
+            f"{shard.state}, at {shard.address or 'no address yet'}, {shard.harvested_rows_per_second:,.0f} rows/s, "
+            f"restarts: {shard.restarts}"
+        )
     for number, pass_ in enumerate(status.passes, 1):
-        lines[f"pass {number}"] = (
+        lines[f"pass {number}" + (f", of shard {pass_.shard}" if status.shards else "")] = (
             f"buffer {pass_.buffer_fill:.0%} full, window of rows {pass_.first_row:,} to {pass_.end_row:,} "
             f"({format_bytes(pass_.window_bytes)}), trainers: {pass_.trainers}"
         )

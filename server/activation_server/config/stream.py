@@ -10,6 +10,7 @@ from activation_server.config.base import Count, Name, Positive, Table, Whole
 from activation_server.config.data import Source
 
 MAX_BATCH_ROWS = 131_072  # Keeps a batch's header under gRPC's default limit of 4 MiB a message.
+MAX_SHARDS = 256  # A trainer holds a connection and two threads for each.
 
 
 class Model(Table):
@@ -67,6 +68,8 @@ class Config(Table):
     """Decides every shuffle."""
     epochs: Count | Literal["forever"] = 1
     """Times through the data, or 'forever'."""
+    shards: Annotated[Count, Field(le=MAX_SHARDS)] = 1
+    """Harvesters, each on its own share of the documents. More than one needs Ray. It changes the stream."""
 
     normalize: Literal["mean_norm", "none"] | list[Positive] = "mean_norm"
     """'mean_norm' (mean row norm sqrt(d_model) at each site), 'none', or one factor per site."""

@@ -1,6 +1,7 @@
 """Runs single prompts through the stream's models."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,7 +15,15 @@ Conversation = list[dict[str, str]]
 Job = Callable[[], torch.Tensor]
 
 
-class Prompter:
+class Prompter(Protocol):
+    def encode(self, given: str | Conversation | np.ndarray) -> Prompt:
+        """Text and conversations get one BOS. Token ids run as they are."""
+
+    def answer(self, prompt: Prompt, on_harvest_thread: Callable[[Job], torch.Tensor]) -> torch.Tensor:
+        """float32 [positions, sites, d_model], not scaled. The harvest waits only for the forward pass."""
+
+
+class LocalPrompter:
     def __init__(self, vocabulary: Vocabulary, harvester: Harvester, seq_len: int, cache: PromptCache | None) -> None:
         self._vocabulary = vocabulary
         self._harvester = harvester
@@ -22,7 +31,6 @@ class Prompter:
         self._cache = cache
 
     def encode(self, given: str | Conversation | np.ndarray) -> Prompt:
-        """Text and conversations get one BOS. Token ids run as they are."""
         if isinstance(given, np.ndarray):
             text, ids = None, given
         else:
@@ -37,8 +45,6 @@ class Prompter:
         return Prompt(self._vocabulary.decode(ids) if text is None else text, ids, self._vocabulary.pieces(ids))
 
     def answer(self, prompt: Prompt, on_harvest_thread: Callable[[Job], torch.Tensor]) -> torch.Tensor:
-        """float32 [positions, sites, d_model], not scaled. The harvest waits only for the forward pass."""
-
         def compute(ids: np.ndarray) -> torch.Tensor:
             return on_harvest_thread(lambda: self._harvester.run([ids])[0, : len(ids)].cpu())
 

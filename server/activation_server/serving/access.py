@@ -31,6 +31,10 @@ class Access:
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
+    @property
+    def is_loopback(self) -> bool:
+        return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(self.host, None))
+
 
 def bind(server: grpc.aio.Server, access: Access) -> int:
     """Returns the port, which the system picks if 0 is asked for."""
@@ -42,7 +46,7 @@ def bind(server: grpc.aio.Server, access: Access) -> int:
         port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except (OSError, RuntimeError) as error:
         raise InputError(f"Cannot listen on {address}: {error}. Choose another --host or --port.") from error
-    if not access.token and not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found):
+    if not access.token and not access.is_loopback:
         log.warning(
             "\n%s\nNO TOKEN: anyone who can reach %s can read the stream and its data, and slow it.\n"
             "Set ACTIVATION_TOKEN here and for the trainers.\n%s",

@@ -1,4 +1,4 @@
-"""Cuts one trainer's batches out of the shared stream, or out of the validation split."""
+"""Reads one trainer's rows out of the shared stream, or out of the validation split."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -14,6 +14,8 @@ from activation_server.serving.schedule import Cursor, Wait
 from activation_server.serving.slabs import Piece
 
 HEARTBEAT_SECONDS = 0.2
+
+SayWaiting = Callable[[str, bool], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,7 @@ class Feed:
         self.rows_left_out = 0
         self._steps_reported = pump.steps_done
         if not subscription.is_validation:
-            try:
-                pump.stream.check(self.cursor.position)
-            except PositionError as error:
-                raise Refusal(str(error), grpc.StatusCode.FAILED_PRECONDITION) from error
-            pump.schedule.join(self.cursor, time.monotonic())
-            pump.nudge()
+            self._join()
         elif not pump.validation.end.row:
             raise Refusal("The server has no validation split. Set validation_rows in its config.")
 
@@ -53,16 +50,46 @@ class Feed:
             self._pump.schedule.leave(self.cursor)
             self._pump.nudge()
 
-    async def next_cut(self, say_waiting: Callable[[str, bool], Awaitable[None]]) -> Cut | None:
+    def place(self) -> Position:
+        """Where the next row will be read. A trainer that gave no start is given one now."""
+        if self.cursor.live:
+            self._pump.schedule.settle(time.monotonic())
+        return self.cursor.position
+
+    def move_to(self, position: Position) -> None:
+        if position != self.cursor.position:
+            self.close()
+            self.cursor.position = position
+            self._join()
+            self._pump.schedule.settle(time.monotonic())  # At once, before the window that has it can move on.
+
+    def note_reading(self) -> None:
+        """A trainer that reads from many shards may need no row of this one for long, and yet has not stalled."""
+        self.cursor.read_at = time.monotonic()
+
+    async def next_pieces(self, max_rows: int, say_waiting: SayWaiting) -> tuple[list[tuple[Piece, int]], bool]:
+        """As many rows as are ready, each piece with the rows skipped before it; and whether the stream ends there."""
+        pieces: list[tuple[Piece, int]] = []
+        skipped, said_at = self.cursor.skipped_rows, time.monotonic()
+        while max_rows:
+            found = self._read(max_rows)
+            if isinstance(found, Piece):
+                pieces.append((found, self.cursor.skipped_rows - skipped))
+                max_rows, skipped = max_rows - len(found), self.cursor.skipped_rows
+            elif pieces or found is Wait.END:
+                return pieces, found is Wait.END
+            else:
+                said_at = await self._wait(found, said_at, say_waiting)
+        return pieces, False
+
+    async def next_cut(self, say_waiting: SayWaiting) -> Cut | None:
         """None at the end of the stream.
 
         Every rank walks the whole global batch before it is sent its part, so that all get the same number.
         """
         wanted, cursor = self._subscription, self.cursor
         own = range(wanted.rank * wanted.batch_size, (wanted.rank + 1) * wanted.batch_size)
-        if cursor.live:
-            self._pump.schedule.settle(time.monotonic())
-        start, skipped_before, said_at = cursor.position, cursor.skipped_rows, time.monotonic()
+        start, skipped_before, said_at = self.place(), cursor.skipped_rows, time.monotonic()
         pieces, taken = [], 0
         while taken < wanted.global_batch:
             found = self._read(wanted.global_batch - taken)
@@ -77,6 +104,14 @@ class Feed:
                 pieces.append(Piece(found.slab, found.start + low, found.start + high))
             taken += len(found)
         return Cut(start, cursor.position, pieces, cursor.skipped_rows - skipped_before)
+
+    def _join(self) -> None:
+        try:
+            self._pump.stream.check(self.cursor.position)
+        except PositionError as error:
+            raise Refusal(str(error), grpc.StatusCode.FAILED_PRECONDITION) from error
+        self._pump.schedule.join(self.cursor, time.monotonic())
+        self._pump.nudge()
 
     def _read(self, max_rows: int) -> Piece | Wait:
         cursor = self.cursor
@@ -96,7 +131,7 @@ class Feed:
             raise Refusal(f"The whole split has {rows_left} rows, which is less than one batch of {size}.")
         self.rows_left_out = rows_left
 
-    async def _wait(self, wait: Wait, said_at: float, say_waiting: Callable[[str, bool], Awaitable[None]]) -> float:
+    async def _wait(self, wait: Wait, said_at: float, say_waiting: SayWaiting) -> float:
         began = time.monotonic()
         await self._pump.wait_for_step(HEARTBEAT_SECONDS / 2)
         now = time.monotonic()

@@ -25,6 +25,8 @@ SUBSCRIBE_SECONDS = 10
 FACTOR_TOLERANCE = 2**-8
 """Relative: one rounding to bfloat16."""
 
+_NO_POSITION = "start is not a position that a server has sent."
+
 
 class Refusal(Exception):
     def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT) -> None:
@@ -80,6 +82,8 @@ class Subscription:
     """None for all of them, in the server's order."""
     batch_bytes: int
     wants_ring: bool
+    trainer_id: int
+    """0 unless the trainer reads from shards."""
 
     @property
     def global_batch(self) -> int:
@@ -92,7 +96,8 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
     all_sites = list(range(len(description.sites)))
     sites = list(request.sites) or all_sites
     batch_bytes = batch_size * len(sites) * description.d_model * 2
-    start = position_from(request.start) if request.HasField("start") else None
+    start = check_position(request.start) if request.HasField("start") else None
+    _check_shard(request, description.shard)
     if request.HasField("expected"):
         check_identity(request.expected, identity_of(description))
 
@@ -109,10 +114,8 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         "A start past the beginning needs the expected identity.": (
             start not in (None, BEGINNING) and not request.HasField("expected")
         ),
-        "start is not a position that a server has sent.": (
-            start is not None
-            and (max(start.epoch, start.page, start.row) >= 2**62 or (start == BEGINNING) != (start.row == 0))
-        ),
+        # A shard may have no row before a place that is past the beginning.
+        _NO_POSITION: start is not None and description.shard is None and (start == BEGINNING) != (start.row == 0),
     }
     for message, applies in faults.items():
         if applies:
@@ -128,10 +131,21 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         sites=None if sites == all_sites else sites,
         batch_bytes=batch_bytes,
         wants_ring=request.wants_ring,
+        trainer_id=request.share.trainer_id,
     )
 
 
-def position_from(message: pb.Position) -> Position:
+def _check_shard(request: pb.Subscribe, shard: int | None) -> None:
+    if not request.HasField("share"):
+        if shard is not None:
+            raise Refusal(f"This is shard {shard}, which has only part of the stream. Call the service's own port.")
+    elif request.share.shard != shard:  # The port has been taken over since the trainer asked for addresses.
+        raise Refusal(f"Shard {request.share.shard} is no longer here.", grpc.StatusCode.UNAVAILABLE)
+
+
+def check_position(message: pb.Position) -> Position:
+    if max(message.epoch, message.page, message.row) >= 2**62:
+        raise Refusal(_NO_POSITION)
     return Position(message.epoch, message.page, message.offset, message.row)
 
 

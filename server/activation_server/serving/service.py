@@ -1,4 +1,4 @@
-"""The gRPC methods. They take and return bytes, so that chunks can bypass protobuf."""
+"""Answers trainers from a stream in this process."""
 
 import asyncio
 import collections
@@ -9,18 +9,16 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 
-from activation_client import wire
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.errors import InputError
+from activation_server.serving.batch_session import BatchSession
+from activation_server.serving.calls import LOOKUPS, Service
 from activation_server.serving.feed import HEARTBEAT_SECONDS, Feed
 from activation_server.serving.lookups import Lookups
 from activation_server.serving.meters import Meter
-from activation_server.serving.pump import Pump, wait_at_most
+from activation_server.serving.opening import Opener
+from activation_server.serving.pump import Pump, harvest_validation, wait_at_most
 from activation_server.serving.requests import (
-    MAX_TRAINERS,
-    SUBSCRIBE_SECONDS,
     Refusal,
     Subscription,
     allowance_bytes,
@@ -30,146 +28,69 @@ from activation_server.serving.requests import (
     parse,
 )
 from activation_server.serving.session import Session
+from activation_server.serving.share_session import ShareSession
 from activation_server.serving.status import status_of
+from activation_server.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_MAX_DETAILS_BYTES = 2000  # Percent-encoding can triple it, and gRPC drops trailers past 8 KiB.
 
-
-class Service:
-    def __init__(self) -> None:
-        self.activity = "starting"
+class StreamService(Service):
+    def __init__(self, opener: Opener) -> None:
+        super().__init__()
+        self._opener = opener
+        self._activity = "starting"
         self._pump: Pump | None = None
         self._lookups: Lookups | None = None
         self._info = pb.Info()
         self._ready = asyncio.Event()
-        self._failure: str | None = None
-        self._calls: set[asyncio.Task[Any]] = set()
         self._sessions: list[Session] = []
-        self._n_streams = 0
         self._sent_rows = Meter()
         self._left_out: collections.Counter[str] = collections.Counter()
-        self.has_had_callers = False
 
-    def open(self, pump: Pump, lookups: Lookups) -> None:
-        self._lookups = lookups
-        self._pump, self._info, self.activity = pump, _info_of(pump), "serving"
+    async def run(self, announce: Callable[[], Awaitable[None]]) -> None:
+        worker = Worker("harvest")
+        served = await worker.run(self._opener, lambda activity: setattr(self, "_activity", activity))
+        self._activity = "harvesting the validation split"
+        pump = Pump(served.stream, await worker.run(harvest_validation, served.stream), served.policy, worker)
+        self._pump, self._info, self._lookups = pump, _info_of(pump), Lookups(served.stream, served.prompter, worker)
         self._ready.set()
+        await announce()
+        await asyncio.sleep(0.05)  # The trainers that were waiting join first, so that no pass is begun in vain.
+        await pump.run()
 
-    def fail(self, message: str) -> None:
-        """Every call, open or to come, ends with this."""
-        self._failure = f"The server has stopped: {message}"
-        for call in self._calls:
-            call.cancel()
-
-    def status(self) -> pb.GetStatusResponse:
+    async def status(self) -> pb.GetStatusResponse:
         if self._pump is None:
-            return pb.GetStatusResponse(state=self.activity, bottleneck="none")
+            return pb.GetStatusResponse(state=self._activity, bottleneck="none")
         return status_of(self._pump, self._sessions, self._sent_rows, self._left_out)
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        def unary(method: Callable[[bytes], Awaitable[Message]]) -> grpc.RpcMethodHandler:
-            async def handle(request: bytes, context: Any) -> bytes:
-                response = await self._guard(method(request), context)
-                return b"" if response is None else response.SerializeToString()  # None if the caller has gone.
-
-            return grpc.unary_unary_rpc_method_handler(handle)
-
-        async def stream(requests: object, context: Any) -> None:
-            await self._guard(self._stream(context), context)
-
-        methods = {
-            "GetActivations": unary(self._get_activations),
-            "GetInfo": unary(self._get_info),
-            "GetSequence": unary(self._get_sequence),
-            "GetStatus": unary(self._get_status),
-            "Stream": grpc.stream_stream_rpc_method_handler(stream),
-        }
-        return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
-
-    async def _guard(self, work: Any, context: Any) -> Any:
-        """Turns whatever ends a call into a status that says why."""
-        self.has_had_callers = True
-        call = asyncio.create_task(work)
-        self._calls.add(call)
-        if self._failure:
-            call.cancel()
-        try:
-            return await call
-        except Refusal as refusal:
-            code, details = refusal.code, str(refusal)
-        except asyncio.CancelledError:
-            if not self._failure or context.done():
-                raise
-            code, details = grpc.StatusCode.ABORTED, self._failure
-        except grpc.aio.BaseError:  # The trainer went away during a write.
-            code, details = grpc.StatusCode.UNAVAILABLE, "The connection broke."
-        except InputError as error:
-            code, details = grpc.StatusCode.ABORTED, str(error)
-        except Exception as error:
-            log.exception("A call failed")
-            code, details = grpc.StatusCode.ABORTED, f"The call failed on the server: {error!r}"
-        finally:
-            self._calls.discard(call)
-        if not context.done():
-            await context.abort(code, details.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
-
-    def _starting(self) -> pb.Waiting:
-        return pb.Waiting(reason=f"the server is starting: {self.activity}", healthy=True)
-
-    def _check_expected(self, request: pb.GetInfoRequest | pb.GetSequenceRequest | pb.GetActivationsRequest) -> None:
+    async def look_up(self, method: str, message: bytes) -> bytes:
+        request_type, response_type = LOOKUPS[method]
+        request = parse(message, request_type)
+        if self._pump is None or self._lookups is None:
+            return response_type(waiting=self._starting()).SerializeToString()
         if request.HasField("expected"):
             check_identity(request.expected, self._info.identity)
-
-    async def _get_info(self, message: bytes) -> pb.GetInfoResponse:
-        request = parse(message, pb.GetInfoRequest)
-        if self._pump is None:
-            return pb.GetInfoResponse(waiting=self._starting())
-        self._check_expected(request)
+        if method == "GetSequence":
+            return (await self._lookups.sequence(request)).SerializeToString()
+        if method == "GetActivations":
+            return (await self._lookups.activations(request)).SerializeToString()
         response, description = pb.GetInfoResponse(info=self._info), self._pump.stream.description
         response.info.mean, response.info.std = description.mean.tobytes(), description.std.tobytes()
-        return response
+        return response.SerializeToString()
 
-    async def _get_sequence(self, message: bytes) -> pb.GetSequenceResponse:
-        request = parse(message, pb.GetSequenceRequest)
-        if self._lookups is None:
-            return pb.GetSequenceResponse(waiting=self._starting())
-        self._check_expected(request)
-        return await self._lookups.sequence(request)
-
-    async def _get_activations(self, message: bytes) -> pb.GetActivationsResponse:
-        request = parse(message, pb.GetActivationsRequest)
-        if self._lookups is None:
-            return pb.GetActivationsResponse(waiting=self._starting())
-        self._check_expected(request)
-        return await self._lookups.activations(request)
-
-    async def _get_status(self, message: bytes) -> pb.GetStatusResponse:
-        parse(message, pb.GetStatusRequest)
-        return self.status()
-
-    async def _stream(self, context: Any) -> None:
-        if self._n_streams >= MAX_TRAINERS:
-            raise Refusal(f"The server has its limit of {MAX_TRAINERS} trainers.", grpc.StatusCode.RESOURCE_EXHAUSTED)
-        self._n_streams += 1
-        try:
-            request = await _read_subscription(context)
-            while self._pump is None:
-                await context.write(pb.StreamResponse(waiting=self._starting()).SerializeToString())
-                await wait_at_most(HEARTBEAT_SECONDS, self._ready)
-            await self._run_session(context, request, self._pump)
-        finally:
-            self._n_streams -= 1
-
-    async def _run_session(self, context: Any, request: pb.Subscribe, pump: Pump) -> None:
+    async def stream(self, request: pb.Subscribe, context: Any) -> None:
+        while (pump := self._pump) is None:
+            await context.write(pb.StreamResponse(waiting=self._starting()).SerializeToString())
+            await wait_at_most(HEARTBEAT_SECONDS, self._ready)
         subscription = check_subscription(request, pump.stream.description)
         ring_room = self._check_memory(subscription, pump)
         peer = context.peer()
         feed = Feed(pump, subscription)
-        session = Session(context, peer, subscription, feed, self._sent_rows)
+        kind = ShareSession if request.HasField("share") and not subscription.is_validation else BatchSession
+        session = kind(context, peer, subscription, feed, self._sent_rows)
         self._sessions.append(session)
-        level = logging.DEBUG if subscription.is_validation else logging.INFO
+        level = logging.DEBUG if subscription.is_validation or request.share.shard else logging.INFO
         log.log(level, "Trainer %r has connected", subscription.name)
         try:
             await session.run(self._info, ring_room)
@@ -179,6 +100,9 @@ class Service:
             if feed.rows_left_out and not subscription.is_validation and not subscription.rank:
                 self._left_out["rows in last partial batches"] += feed.rows_left_out
             log.log(level, "Trainer %r has left, at row %s", subscription.name, f"{feed.cursor.position.row:,}")
+
+    def _starting(self) -> pb.Waiting:
+        return pb.Waiting(reason=f"the server is starting: {self._activity}", healthy=True)
 
     def _check_memory(self, subscription: Subscription, pump: Pump) -> int:
         """Returns the bytes that are left for its ring."""
@@ -193,17 +117,6 @@ class Service:
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
             )
         return allowance - sum(session.ring_bytes for session in self._sessions)
-
-
-async def _read_subscription(context: Any) -> pb.Subscribe:
-    try:
-        message = await asyncio.wait_for(context.read(), SUBSCRIBE_SECONDS)
-    except TimeoutError:
-        raise Refusal(f"No Subscribe came in {SUBSCRIBE_SECONDS} s.", grpc.StatusCode.DEADLINE_EXCEEDED) from None
-    request = parse(b"" if message is grpc.aio.EOF else message, pb.StreamRequest)
-    if not request.HasField("subscribe"):
-        raise Refusal("The first message must be a Subscribe.")
-    return request.subscribe
 
 
 def _info_of(pump: Pump) -> pb.Info:

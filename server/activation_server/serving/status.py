@@ -1,6 +1,6 @@
 """Takes the server's pulse."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import psutil
 import torch
@@ -21,11 +21,15 @@ def bottleneck(starved: float, held: float, blocked: float) -> str:
     return "wire" if blocked - starved - held > 0.1 else "trainer"
 
 
+def overall_bottleneck(trainers: Iterable[Status.Trainer]) -> str:
+    verdicts = {trainer.bottleneck for trainer in trainers if trainer.split == pb.SPLIT_TRAIN}
+    return next((cause for cause in ("harvester", "wire") if cause in verdicts), "trainer" if verdicts else "none")
+
+
 def status_of(pump: Pump, sessions: list[Session], sent_rows: Meter, left_out: Mapping[str, int]) -> Status:
     passes = pump.schedule.passes
     furthest = max((pass_.window.end.row for pass_ in passes), default=0)
     trainers = [_trainer(session, furthest) for session in sessions]
-    verdicts = {trainer.bottleneck for trainer in trainers if trainer.split == pb.SPLIT_TRAIN}
     return Status(
         state="serving",
         harvested_rows=int(pump.harvested_rows.total),
@@ -45,9 +49,7 @@ def status_of(pump: Pump, sessions: list[Session], sent_rows: Meter, left_out: M
             for pass_ in passes
         ],
         trainers=trainers,
-        bottleneck=next(
-            (cause for cause in ("harvester", "wire") if cause in verdicts), "trainer" if verdicts else "none"
-        ),
+        bottleneck=overall_bottleneck(trainers),
     )
 
 

@@ -1,6 +1,6 @@
 """Opens the data: one epoch of training sequences, the validation split, and what decides them both.
 
-sources -> documents in a seeded order -> cutting -> mixing -> log -> Corpus.train
+sources -> documents in a seeded order -> one shard's -> cutting -> mixing -> log -> Corpus.train
 """
 
 import logging
@@ -19,6 +19,7 @@ from activation_server.tokens.logged import LoggedSequences
 from activation_server.tokens.mixing import Lane, Mixer, order_key, shares
 from activation_server.tokens.sequence import Sequences
 from activation_server.tokens.sources import open_source
+from activation_server.tokens.split import Split, SplitDocuments
 from activation_server.tokens.tables import Rows
 from activation_server.tokens.validation import hold_out, interleave
 from activation_server.tokens.vocabulary import Vocabulary
@@ -34,7 +35,7 @@ _READING_KEYS = {"repeat", "column", "streaming", "separator", "sample_by"}
 @dataclass(frozen=True)
 class Corpus:
     train: DirectSequences | LoggedSequences
-    """One epoch. A row's sequence id is an index into it."""
+    """One epoch of one shard. With no other shards, a row's sequence id is an index into it."""
     validation: Sequences
     fingerprint: dict[str, Any]
 
@@ -46,8 +47,9 @@ class Corpus:
         self.train.close()
 
 
-def open_corpus(config: Config, vocabulary: Vocabulary) -> Corpus:
+def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpus:
     _check(config, vocabulary)
+    split = Split(shard, config.shards)
     cutters = [Cutter(config, vocabulary, source) for source in config.data]
     training = [open_source(source) for source in config.data]
     own_splits = {
@@ -68,11 +70,15 @@ def open_corpus(config: Config, vocabulary: Vocabulary) -> Corpus:
     [first, *others] = training
     if not others and isinstance(first, Rows) and (pieces := pieces_per_row(first, cutters[0])):
         rows_held = held[0].documents if held and not own_splits else 0
-        train = DirectSequences(first, cutters[0], order_key(config.seed, 0, 0), pieces, rows_held)
+        train = DirectSequences(first, cutters[0], order_key(config.seed, 0, 0), pieces, rows_held, split)
     else:
         digests = {digest for part in held for digest in part.digests}
-        lanes = [Lane(training[index], cutters[index], config.seed, index, digests) for index in range(len(training))]
-        log = TokenLog(config.state_dir / "tokens" / digest_json(fingerprint), [source.path for source in config.data])
+        lanes = [
+            Lane(SplitDocuments(documents, split), cutters[index], config.seed, index, digests)
+            for index, documents in enumerate(training)
+        ]
+        name = digest_json(fingerprint) + (f"-{shard}" if config.shards > 1 else "")
+        log = TokenLog(config.state_dir / "tokens" / name, [source.path for source in config.data])
         logger.info("Token log: %r, with %d sequences so far.", str(log.folder), log.length)
         train = LoggedSequences(Mixer(lanes), log, config.seq_len)
         try:
@@ -105,6 +111,7 @@ def _fingerprint(
         "token_order_version": TOKEN_ORDER_VERSION,
         **vocabulary.fingerprint(),
         **config.model_dump(include={"seq_len", "seed", "skip_positions", "validation_rows"}),
+        **config.model_dump(include={"shards"}, exclude_defaults=True),
         "drop_token_ids": sorted(set(config.drop_token_ids)),
     }
     for index, source in enumerate(config.data):

@@ -34,6 +34,7 @@ class Cutter:
         """How many of a document's tokens fit behind BOS."""
         self._vocabulary = vocabulary
         self._skip_positions = config.skip_positions
+        self._shards = config.shards
         self._hidden_bos = None if vocabulary.bos_is_content else vocabulary.bos
         self._hidden_pad = None if vocabulary.pad_is_content else vocabulary.pad
         separator = vocabulary.bos if vocabulary.eos is None else vocabulary.eos
@@ -133,7 +134,9 @@ class Cutter:
 
     def nothing_to_serve(self, counts: Counter[str]) -> InputError:
         causes = ", ".join(f"{cause} = {count}" for cause, count in sorted(counts.items()) if count)
-        if counts["documents_held_out"]:
+        if self._shards > 1:
+            advice = f"That is in one of the {self._shards} shards, and each needs documents of every source."
+        elif counts["documents_held_out"]:
             advice = "Validation took all of it: lower validation_rows, or add documents."
         else:
             advice = self._first_rejection or "Check its path and column, skip_positions and drop_token_ids."

@@ -9,6 +9,7 @@ from activation_server.randomness import derive_key
 from activation_server.tokens.cutting import Cutter
 from activation_server.tokens.documents import Documents
 from activation_server.tokens.sequence import TokenSequence
+from activation_server.tokens.split import Split
 from activation_server.tokens.tables import Order, Rows
 
 
@@ -24,13 +25,14 @@ def pieces_per_row(documents: Documents, cutter: Cutter) -> int | None:
 
 
 class DirectSequences:
-    def __init__(self, rows: Rows, cutter: Cutter, key: int, pieces: int, held_out: int) -> None:
+    def __init__(self, rows: Rows, cutter: Cutter, key: int, pieces: int, held_out: int, split: Split) -> None:
         """The first `held_out` rows of the order belong to validation."""
-        self._rows, self._cutter, self._pieces, self._held_out = rows, cutter, pieces, held_out
-        self._size = (rows.size - held_out) * pieces
+        self._rows, self._cutter, self._pieces = rows, cutter, pieces
+        self._places = range(held_out + split.shard, rows.size, split.shards)
+        self._size = len(self._places) * pieces
         self._row_order = Order(key, rows.size)
         self._piece_order = Order(derive_key(key, "pieces"), self._size)
-        self._counts = Counter(documents_held_out=held_out)
+        self._counts = Counter(documents_held_out=len(range(split.shard, held_out, split.shards)))
         self._counted = np.zeros(-(-self._size // 8), dtype=np.uint8)  # A bit each, so that a reread is not recounted.
         self._lock = threading.Lock()
         if not any(self.get(index).keep.any() for index in range(self._size)):
@@ -48,7 +50,7 @@ class DirectSequences:
             raise IndexError(f"there is no sequence {index}: an epoch has {self._size}")
         place, number = divmod(self._piece_order[index], self._pieces) if self._pieces > 1 else (index, 0)
         counts: Counter[str] = Counter()
-        ids = self._cutter.unpad(self._rows.row(self._row_order[self._held_out + place]), counts)
+        ids = self._cutter.unpad(self._rows.row(self._row_order[self._places[place]]), counts)
         if number:
             counts.clear()  # The row's first piece counts its padding.
         if number < self._cutter.count_pieces(ids):

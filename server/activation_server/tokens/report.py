@@ -21,16 +21,21 @@ _SAMPLE_TOKENS = 64
 
 
 def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int | None) -> None:
-    """Reads one epoch, or its first `max_sequences`, and saves how often each id is served."""
+    """Reads one epoch, or each shard's first `max_sequences`, and saves how often each id is served."""
     if out.is_dir() or not out.parent.is_dir():  # Found now, and not after hours of reading.
         raise InputError(f"the counts cannot be saved as {str(out)!r}. Name a file in a folder that exists.")
     vocabulary = load_vocabulary(config, resolve_checkpoints(config))
     frequencies = np.zeros(vocabulary.size, dtype=np.int64)
     kept: Counter[str] = Counter()
     samples: dict[str, TokenSequence] = {}
-    read = 0
-    with closing(open_corpus(config, vocabulary)) as corpus:
-        with tqdm(total=max_sequences, desc="Reading", unit=" sequences", disable=None) as progress:
+    counts: Counter[str] = Counter()
+    lengths = []
+    for shard in range(config.shards):
+        read = 0
+        with (
+            closing(open_corpus(config, vocabulary, shard)) as corpus,
+            tqdm(total=max_sequences, desc="Reading", unit=" sequences", disable=None) as progress,
+        ):
             while read != max_sequences and corpus.train.count(read + 1) > read:
                 sequence = corpus.train.get(read)
                 served = sequence.ids[sequence.keep]
@@ -40,14 +45,15 @@ def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int 
                     samples.setdefault(sequence.source, sequence)
                 read += 1
                 progress.update()
-        counts = corpus.counts()
+            counts.update(corpus.counts())
+        lengths.append(read)
 
-    print(f"{read:,} sequences, {kept.total():,} tokens served")
+    print(f"{sum(lengths):,} sequences, {kept.total():,} tokens served")
     _print_mix(config, kept)
     print("\nSamples")
     for path, sequence in samples.items():
         _show(f"  {path!r}: {vocabulary.decode(sequence.ids[:_SAMPLE_TOKENS])!r}")
-    print("\nLeft out" + (" (in all the data read so far, which may be more)" if read == max_sequences else ""))
+    print("\nLeft out" + (" (in all the data read so far, which may be more)" if max_sequences in lengths else ""))
     for cause, count in sorted(counts.items()):
         print(f"  {cause}: {count:,}")
     saved = _save(out, vocabulary, frequencies, min_count)

@@ -1,0 +1,98 @@
+"""Starts Ray or joins it, and asks it for the shards."""
+
+import importlib.util
+import logging
+import os
+import re
+import site
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from activation_server.cluster.options import ClusterOptions
+from activation_server.cluster.shard import Assignment, HarvestingShard, ServingShard
+from activation_server.config import Config
+from activation_server.errors import InputError, one_line
+from activation_server.serving.access import Access
+
+log = logging.getLogger(__name__)
+
+
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise InputError("More than one shard needs the [ray] extra. In the repository, run: pip install '.[ray]'")
+
+
+def place_shards(config: Config, options: ClusterOptions, access: Access | None) -> tuple[list[Any], str]:
+    """The actors, and what each needs. With no `access`, they harvest only for this process.
+
+    A local Ray ends with the thread that calls this.
+    """
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if options.ray_address:
+        cpus = options.shard_cpus or 1
+        _join(options.ray_address)
+    else:
+        cpus = options.shard_cpus or max(1, (psutil.cpu_count(logical=False) or 1) // config.shards)
+        _start_locally(config.state_dir, cpus * config.shards)
+    import ray
+
+    available = int(ray.cluster_resources().get("GPU", 0))
+    gpus = gpus_per_shard(config, available > 0)
+    if not options.ray_address and gpus * config.shards > available:
+        raise InputError(
+            f"{config.shards} shards need {gpus * config.shards} GPUs, and this host has {available}. "
+            "Lower shards, give --ray-address, or set device = 'cpu'."
+        )
+    variables = {"OMP_NUM_THREADS": str(cpus), "TQDM_DISABLE": "1"}  # Ray forwards whole lines, and a bar has none.
+    if not options.ray_address:
+        variables["HOME"] = str(Path.home())
+    actor = ray.remote(ServingShard if access else HarvestingShard).options(
+        num_cpus=cpus, num_gpus=gpus, max_restarts=-1, runtime_env={"env_vars": variables}
+    )
+    front_node = ray.util.get_node_ip_address()
+    assignments = [Assignment(config, shard, options, access, front_node, Path.cwd()) for shard in range(config.shards)]
+    return [actor.remote(assignment) for assignment in assignments], f"{gpus} GPUs and {cpus} CPUs"
+
+
+def leave_ray() -> None:
+    """Ends the shards, and a local Ray."""
+    if (ray := sys.modules.get("ray")) and hasattr(ray, "shutdown") and ray.is_initialized():
+        ray.shutdown()
+
+
+def gpus_per_shard(config: Config, cluster_has_gpus: bool) -> int:
+    """Ray shows a shard only its own GPUs, so 'cuda:1' is its second."""
+    default = config.device or ("cuda" if cluster_has_gpus else "cpu")
+    devices = [model.device or default for model in config.models] + [config.buffer_device or "cpu"]
+    matches = [re.fullmatch(r"cuda(?::(\d+))?", device) for device in devices]
+    return max((1 + int(match[1] or 0) for match in matches if match), default=0)
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(f"Ray cannot be joined at {address!r}: {one_line(error)}") from error
+
+
+def _start_locally(state_dir: Path, cpus: int) -> None:
+    # Read on import. Otherwise Ray listens on every interface, and finds its own address by way of a public one.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    # Even with statistics off, Ray asks the clouds' metadata addresses where it is, unless it finds this file.
+    home = state_dir.absolute() / "ray-home"
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
+            bootstrap.write_text("{}\n")
+    except OSError as error:
+        raise InputError(f"state_dir cannot be written: {error}") from error
+    with mock.patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
