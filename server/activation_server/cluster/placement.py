@@ -4,11 +4,11 @@ import importlib.util
 import logging
 import os
 import re
+import secrets
 import site
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
@@ -32,6 +32,9 @@ def place_shards(config: Config, options: ClusterOptions, access: Access | None)
     A local Ray ends with the thread that calls this.
     """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # Or SIGTERM prints a stack trace.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Or the shards' lines come late, and out of order.
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if options.ray_address:
         cpus = options.shard_cpus or 1
         _join(options.ray_address)
@@ -55,7 +58,7 @@ def place_shards(config: Config, options: ClusterOptions, access: Access | None)
     )
     front_node = ray.util.get_node_ip_address()
     assignments = [Assignment(config, shard, options, access, front_node, Path.cwd()) for shard in range(config.shards)]
-    return [actor.remote(assignment) for assignment in assignments], f"{gpus} GPUs and {cpus} CPUs"
+    return [actor.remote(assignment) for assignment in assignments], f"{gpus} GPU and {cpus} CPU"
 
 
 def leave_ray() -> None:
@@ -76,7 +79,7 @@ def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address, logging_level=logging.WARNING)
+        ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(f"Ray cannot be joined at {address!r}: {one_line(error)}") from error
 
@@ -84,6 +87,8 @@ def _join(address: str) -> None:
 def _start_locally(state_dir: Path, cpus: int) -> None:
     # Read on import. Otherwise Ray listens on every interface, and finds its own address by way of a public one.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # Ray runs the code of whoever reaches it. This token keeps out the host's other users.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     import ray
 
     # Even with statistics off, Ray asks the clouds' metadata addresses where it is, unless it finds this file.
@@ -94,5 +99,9 @@ def _start_locally(state_dir: Path, cpus: int) -> None:
             bootstrap.write_text("{}\n")
     except OSError as error:
         raise InputError(f"state_dir cannot be written: {error}") from error
-    with mock.patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
-        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
+    own_home = Path.home()
+    os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
+    try:
+        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+    finally:
+        os.environ["HOME"] = str(own_home)
