@@ -8,11 +8,13 @@ os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 os.environ.pop("ACTIVATION_TOKEN", None)
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import numpy as np
 import pytest
 
+from activation_client import BufferClient
 from tests import tiny
 from tests.servers import Process, write_config
 
@@ -78,3 +80,39 @@ def serve(launch, settings, tmp_path):
         return launch("serve", config, "--port", port, *flags, environment=environment)
 
     return serve
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Runs `target(argument)` in a process of its own, and kills it after the test."""
+    processes, counter = [], itertools.count()
+
+    def spawn(target, argument, environment=None):
+        processes.append(Process(tmp_path / f"spawned-{next(counter)}", argument, environment, target))
+        return processes[-1]
+
+    yield spawn
+    for process in processes:
+        process.kill()
+
+
+@pytest.fixture
+def background():
+    """`background(function, *arguments)` gives a future. Closing the test's clients ends what is left."""
+    pool = ThreadPoolExecutor(64)
+    yield pool.submit
+    pool.shutdown(wait=False, cancel_futures=True)
+
+
+@pytest.fixture
+def connect():
+    """Makes a client that is closed after the test."""
+    clients = []
+
+    def connect(address, **options):
+        clients.append(BufferClient(address, **{"device": "cpu", "timeout": 90} | options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
