@@ -10,13 +10,15 @@ PROTO = proto/activation_client/v1/activations.proto
 protoc = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
 
-.PHONY: help serve demo test recipes lint proto check-proto check-wheel bench soak constraints
+.PHONY: help serve demo test test-ray recipes lint proto check-proto check-wheel bench soak constraints
 .NOTPARALLEL:  # Two pips must not write to one environment.
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
-serve: .venv/installed-server  ## Run the demo, or CONFIG=FILE; flags go in ARGS="..."
+# Ray is large, and only shards need it.
+serve: .venv/installed-$(if $(findstring --shards,$(ARGS))$(if $(CONFIG),$(shell grep -s '^ *shards' "$(CONFIG)")),ray,server)
+serve:  ## Run the demo, or CONFIG=FILE; flags go in ARGS="..."
 	@exec $(BIN)/activation-server serve $(if $(CONFIG),"$(CONFIG)") $(ARGS)
 
 demo: .venv/installed-examples  ## Train three crosscoders on one server; the trainers' flags go in ARGS="..."
@@ -24,6 +26,9 @@ demo: .venv/installed-examples  ## Train three crosscoders on one server; the tr
 
 test: .venv/installed-test  ## Run the tests; pytest's arguments go in ARGS="..."
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-ray: .venv/installed-test .venv/installed-ray  ## Test shards on a real Ray, with no network but loopback
+	$(BIN)/python -m benchmarks.isolation $(BIN)/python -m pytest tests/cluster/check_ray.py $(ARGS)
 
 recipes: .venv/installed-recipes .venv-dictionary-learning/installed  ## Test the demo, and other libraries' recipes
 	$(BIN)/python -m pytest -n 2 tests/recipes/check_*.py tests/examples/check_demo.py $(ARGS)
@@ -45,7 +50,7 @@ check-proto: .venv-protoc/installed  ## Fail if that code is out of date
 check-wheel: .venv/installed-test  ## Try the wheel without extras, on the oldest libraries that it declares
 	$(BIN)/python -m pytest tests/packaging/check_wheel.py $(ARGS)
 
-bench: .venv/installed-bench  ## Run the benchmarks, with ARGS="..."
+bench: .venv/installed-bench .venv/installed-ray  ## Run the benchmarks, with ARGS="..."
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/installed-test  ## Run the soak test, with ARGS="..."
@@ -65,6 +70,10 @@ constraints: .venv/installed-pip  ## Move every pin but torch's to the newest re
 
 .venv/installed-server: pyproject.toml .venv/installed-pip
 	@$(INSTALL) --editable '.[server]' >&2
+	@touch $@
+
+.venv/installed-ray: .venv/installed-server
+	@$(INSTALL) --editable '.[ray]' >&2
 	@touch $@
 
 $(addprefix .venv/installed-,test lint bench examples recipes): .venv/installed-%: .venv/installed-server

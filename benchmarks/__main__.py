@@ -9,6 +9,7 @@ PARTS = {
     "wire": "ready batches to trainers on this host",
     "memory": "the shuffle buffer's peak",
     "tokenizing": "tokens a second from text",
+    "shards": "two shards on Ray, with no network but loopback",
     "latency": "the wire with 10 ms of round trip; needs root, so it runs only if named",
 }
 

@@ -23,10 +23,26 @@ ROWS = SEQ_LEN - 1
 TIMED_SEQUENCES = 4
 
 
-def run(rounds: int) -> list[str]:
+def random_tokens() -> np.ndarray:
     architecture = transformers.AutoConfig.from_pretrained(MODELS[0])
     tokens = np.random.default_rng(0).integers(100, architecture.vocab_size, (1024, SEQ_LEN))
     tokens[:, 0] = architecture.bos_token_id
+    return tokens
+
+
+def server_arguments(folder: str, hook: str = HOOK) -> list[object]:
+    """A batch is one sequence's worth of rows, so that a turn is timed between like moments of the harvest."""
+    return [
+        *("serve", "--port", 0, "--state-dir", folder, "--data", Path(folder, "tokens.npy")),
+        *("--models", *MODELS, "--hook-point", hook, "--device", "cpu", "--seq-len", SEQ_LEN),
+        *("--batch-size", ROWS, "--buffer-mult", 2, "--norm-batches", 1, "--model-batch-size", 1),
+        *("--window-bytes", "64MiB", "--epochs", "forever"),
+    ]
+
+
+def run(rounds: int) -> list[str]:
+    architecture = transformers.AutoConfig.from_pretrained(MODELS[0])
+    tokens = random_tokens()
     row_flops = len(MODELS) * flops_per_row(architecture, BLOCK, SEQ_LEN)
     # Each peer runs with one sequence at a time and with four, and its faster way counts.
     peers = {f"SAELens, {n} at a time": sae_lens(tokens, n) for n in (1, TIMED_SEQUENCES)}
@@ -34,14 +50,7 @@ def run(rounds: int) -> list[str]:
 
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "tokens.npy"), tokens)
-        # A batch is one sequence's worth of rows, so that a turn is timed between like moments of the harvest.
-        arguments = [
-            *("serve", "--port", 0, "--state-dir", folder, "--data", Path(folder, "tokens.npy")),
-            *("--models", *MODELS, "--hook-point", HOOK, "--device", "cpu", "--seq-len", SEQ_LEN),
-            *("--batch-size", ROWS, "--buffer-mult", 2, "--norm-batches", 1, "--model-batch-size", 1),
-            *("--window-bytes", "64MiB"),
-        ]
-        with running("activation_server", *arguments) as server:
+        with running("activation_server", *server_arguments(folder)) as server:
             with BufferClient(server.address, device="cpu") as client:
                 client.next()
             relay = Relay(server, client.state_dict(), settle=2, timed=TIMED_SEQUENCES)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from activation_client import BufferClient
@@ -25,11 +26,17 @@ class Server:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Outside its turns it is suspended, so that it neither slows a rival nor builds up a lead."""
-        self.process.send_signal(signal.SIGCONT)
+        self.send_signal(signal.SIGCONT)
         try:
             yield
         finally:
-            self.process.send_signal(signal.SIGSTOP)
+            self.send_signal(signal.SIGSTOP)
+
+    def send_signal(self, number: int) -> None:
+        """To its shards too. Ray's own processes are left running, or it would take its node for dead."""
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        for process in (self.process, *(child for child in children if child.name().startswith("ray::Serving"))):
+            process.send_signal(number)
 
 
 @contextlib.contextmanager
@@ -50,7 +57,10 @@ def running(module: str, *arguments: object, prefix: tuple[str, ...] = ()) -> It
             print(log.read()[-4000:], file=sys.stderr)
             raise
         finally:
-            process.kill()
+            children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+            for each in (process, *children):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
 
 
 class Relay:
@@ -59,7 +69,7 @@ class Relay:
     def __init__(self, server: Server, state: dict[str, Any], settle: int, timed: int) -> None:
         """`settle` batches must be more than the server can have harvested ahead."""
         self._server, self._state, self._settle, self._timed = server, state, settle, timed
-        server.process.send_signal(signal.SIGSTOP)
+        server.send_signal(signal.SIGSTOP)
 
     def rows_per_second(self, trainers: int, **options: Any) -> float:
         """Delivered to all together, timed from one batch's arrival to another's."""
