@@ -26,6 +26,6 @@ def calls_per_second(work: Callable[[], object], device: torch.device, seconds: 
     return calls / (time.perf_counter() - began)
 
 
-def matmul_flops_per_second(size: int, device: torch.device, seconds: float) -> float:
-    a, b = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+def matmul_flops_per_second(size: int, device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
     return 2 * size**3 * calls_per_second(lambda: a @ b.T, device, seconds)

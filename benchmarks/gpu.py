@@ -114,7 +114,7 @@ def benchmark(scale: Scale, folder: Path, server_flags: list[str]) -> list[str]:
         return ids[:, 1:].numel() * calls_per_second(lambda: method(models, ids, scale.block), device, scale.seconds)
 
     def ceiling() -> float:
-        return matmul_flops_per_second(scale.matmul_size, device, scale.seconds) / row_flops
+        return matmul_flops_per_second(scale.matmul_size, device, torch.bfloat16, scale.seconds) / row_flops
 
     began = time.perf_counter()
     arguments = server_arguments(scale, folder, row_bytes=4 * architecture.hidden_size)

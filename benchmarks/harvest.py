@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from activation_client import BufferClient
+from activation_server.harvest.products import has_fast_products
 from benchmarks.arithmetic import flops_per_row, matmul_flops_per_second
 from benchmarks.measure import Samples, line, take_turns, verdict
 from benchmarks.processes import Relay, running
@@ -21,6 +22,10 @@ HOOK = f"blocks.{BLOCK}.hook_resid_pre"
 SEQ_LEN = 1024
 ROWS = SEQ_LEN - 1
 TIMED_SEQUENCES = 4
+CPU = torch.device("cpu")
+# Without the instructions for it, bfloat16 would slow the peers several times over, and the server hardly at all.
+DTYPE_NAME = "bfloat16" if has_fast_products(CPU, torch.bfloat16) else "float32"
+DTYPE = getattr(torch, DTYPE_NAME)
 
 
 def random_tokens() -> np.ndarray:
@@ -36,7 +41,7 @@ def server_arguments(folder: str, hook: str = HOOK) -> list[object]:
         *("serve", "--port", 0, "--state-dir", folder, "--data", Path(folder, "tokens.npy")),
         *("--models", *MODELS, "--hook-point", hook, "--device", "cpu", "--seq-len", SEQ_LEN),
         *("--batch-size", ROWS, "--buffer-mult", 2, "--norm-batches", 1, "--model-batch-size", 1),
-        *("--window-bytes", "64MiB", "--epochs", "forever"),
+        *("--window-bytes", "64MiB", "--epochs", "forever", "--dtype", DTYPE_NAME),
     ]
 
 
@@ -59,7 +64,7 @@ def run(rounds: int) -> list[str]:
                 **peers,
                 "activation-server, eight trainers in all": lambda: relay.rows_per_second(8),
                 "the matmul rate over a row's arithmetic": lambda: (
-                    matmul_flops_per_second(2048, torch.device("cpu"), 1) / row_flops
+                    matmul_flops_per_second(2048, CPU, DTYPE, 1) / row_flops
                 ),
             }
             rates = take_turns(contestants, rounds)
@@ -69,6 +74,7 @@ def run(rounds: int) -> list[str]:
 
     ours, *_, eight, ceiling = rates.values()
     return [
+        f"Every forward pass is in {DTYPE_NAME}.",
         *(line(name, rate, ",.0f", "rows/s") for name, rate in rates.items()),
         verdict("against SAELens", ours / fastest("SAELens"), at_least=1.15),
         verdict("against the whole models", ours / fastest("whole"), at_least=3),
@@ -93,7 +99,7 @@ def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:
 
     hook, stores = f"model.layers.{BLOCK - 1}", []
     for name in MODELS:
-        model = load_model("AutoModelForCausalLM", name, "cpu", {"dtype": torch.bfloat16, "use_cache": False}, [hook])
+        model = load_model("AutoModelForCausalLM", name, "cpu", {"dtype": DTYPE, "use_cache": False}, [hook])
         with warnings.catch_warnings(action="ignore"):
             store = ActivationsStore(
                 model,
@@ -109,8 +115,8 @@ def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:
                 train_batch_size_tokens=SEQ_LEN,
                 prepend_bos=False,
                 normalize_activations="none",
-                device=torch.device("cpu"),
-                dtype="bfloat16",
+                device=CPU,
+                dtype=DTYPE_NAME,
                 activations_mixing_fraction=0,  # So that a turn harvests exactly the rows that it returns.
             )
         stores.append(store)
@@ -121,7 +127,7 @@ def whole_models(tokens: np.ndarray) -> dict[str, Callable[[], float]]:
     """`run_with_cache` as an in-process buffer calls it: only the hook is kept, and no logits are asked for."""
     from transformer_lens.model_bridge import TransformerBridge
 
-    bridges = [TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.bfloat16) for name in MODELS]
+    bridges = [TransformerBridge.boot_transformers(name, device="cpu", dtype=DTYPE) for name in MODELS]
 
     @torch.no_grad()
     def harvest(at_once: int) -> int:

@@ -108,7 +108,9 @@ def test_the_client_works_as_with_one_server_under_token_and_tls(on_cluster, exp
         for row, sequence in enumerate(batch.sequence):
             ids, position = client.sequence(sequence).token_ids, batch.position[row]
             raw = torch.stack([hidden_states(model, [ids], 2)[0][position] for model in pair])
-            torch.testing.assert_close(batch.acts[row], raw * client.normalisation_factor[:, None], rtol=2**-7, atol=1e-4)
+            torch.testing.assert_close(
+                batch.acts[row], raw * client.normalisation_factor[:, None], rtol=2**-7, atol=1e-4
+            )
             torch.testing.assert_close(client.activations(ids, normalize=False).acts[position], raw, rtol=0, atol=1e-4)
     with pytest.raises(RequestError, match="seq_len"):
         client.activations("x" * 99)

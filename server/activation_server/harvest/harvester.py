@@ -9,6 +9,7 @@ from activation_server.config import Config
 from activation_server.harvest.bridge import BridgeModel
 from activation_server.harvest.cut import CutModel
 from activation_server.harvest.plan import HarvestPlan
+from activation_server.harvest.products import fast_products
 from activation_server.harvest.transfer import upload
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class Harvester:
             outputs = []
             for checkpoint in self.plan.checkpoints:  # All are launched before any is read, so GPUs overlap.
                 model, device = self._models[id(checkpoint)]
-                outputs += model.run(checkpoint, upload(ids[part], device))
+                with fast_products(device, self.plan.dtype):
+                    outputs += model.run(checkpoint, upload(ids[part], device))
             for site, output in enumerate(outputs):
                 acts[part, :, site] = output
         acts = acts[: len(sequences)]
