@@ -11,8 +11,6 @@ from activation_server.tokens.vocabulary import load_vocabulary
 from tests import tiny
 from tests.tokens.helpers import TEMPLATE, save_weightless
 
-os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # The tests import datasets before the product can set it.
-
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
+from activation_server.commands.tokens import report_tokens
 from activation_server.config import Config
 from activation_server.errors import InputError
-from activation_server.tokens.report import report_tokens
 from tests.tiny import BOS, EOS, PAD
 from tests.tokens.helpers import (
     everything,

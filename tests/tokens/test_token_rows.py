@@ -160,6 +160,6 @@ def test_a_bad_tensor_is_refused(tmp_path, corpus_of, name, content, cause):
 
 
 def test_importing_the_stage_loads_no_heavy_library():
-    script = "import sys, activation_server.tokens.report; print(*sys.modules)"
+    script = "import sys, activation_server.commands.tokens; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"datasets", "transformers", "pyarrow", "torch", "grpc"} & set(loaded)

@@ -20,7 +20,7 @@ from activation_server.tokens.mixing import Lane, Mixer, order_key, shares
 from activation_server.tokens.sequence import Sequences
 from activation_server.tokens.sources import open_source
 from activation_server.tokens.split import Split, SplitDocuments
-from activation_server.tokens.tables import Rows
+from activation_server.tokens.tables import IndexedDocuments
 from activation_server.tokens.validation import hold_out, interleave
 from activation_server.tokens.vocabulary import Vocabulary
 
@@ -68,7 +68,7 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
 
     train: DirectSequences | LoggedSequences
     [first, *others] = training
-    if not others and isinstance(first, Rows) and (pieces := pieces_per_row(first, cutters[0])):
+    if not others and isinstance(first, IndexedDocuments) and (pieces := pieces_per_row(first, cutters[0])):
         rows_held = held[0].documents if held and not own_splits else 0
         train = DirectSequences(first, cutters[0], order_key(config.seed, 0, 0), pieces, rows_held, split)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 from activation_server.digests import digest_json
 from activation_server.errors import InputError
 from activation_server.tokens.documents import Document
-from activation_server.tokens.tables import Rows
+from activation_server.tokens.tables import IndexedDocuments
 
 PREFIX = "python:"
 _PASSAGE_CHARACTERS = 2000  # Whole modules would fill the demo's small buffer one or two at a time.
@@ -19,7 +19,7 @@ def demo_sources() -> list[dict[str, Any]]:
     return [{"path": "python:docs", "weight": 0.2, "repeat": True}, {"path": "python:stdlib", "weight": 0.8}]
 
 
-class PythonTexts(Rows):
+class PythonTexts(IndexedDocuments):
     def __init__(self, path: str) -> None:
         readers = {"python:docs": _topics, "python:stdlib": _modules}
         if path not in readers:

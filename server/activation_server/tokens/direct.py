@@ -10,12 +10,12 @@ from activation_server.tokens.cutting import Cutter
 from activation_server.tokens.documents import Documents
 from activation_server.tokens.sequence import TokenSequence
 from activation_server.tokens.split import Split
-from activation_server.tokens.tables import Order, Rows
+from activation_server.tokens.tables import IndexedDocuments, Order
 
 
 def pieces_per_row(documents: Documents, cutter: Cutter) -> int | None:
     """How many sequences to allow for each row, or None if the source cannot be indexed."""
-    widths = documents.widths() if isinstance(documents, Rows) else None
+    widths = documents.widths() if isinstance(documents, IndexedDocuments) else None
     if widths is None:
         return None
     shortest, longest = widths
@@ -25,7 +25,9 @@ def pieces_per_row(documents: Documents, cutter: Cutter) -> int | None:
 
 
 class DirectSequences:
-    def __init__(self, rows: Rows, cutter: Cutter, key: int, pieces: int, held_out: int, split: Split) -> None:
+    def __init__(
+        self, rows: IndexedDocuments, cutter: Cutter, key: int, pieces: int, held_out: int, split: Split
+    ) -> None:
         """The first `held_out` rows of the order belong to validation."""
         self._rows, self._cutter, self._pieces = rows, cutter, pieces
         self._places = range(held_out + split.shard, rows.size, split.shards)

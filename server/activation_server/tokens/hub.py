@@ -1,6 +1,5 @@
 """Hub data sets and `save_to_disk` folders. Only this module imports `datasets`, and only when it is needed."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from activation_server.errors import InputError, one_line
 from activation_server.tokens.documents import ATTENTION_COLUMN, Document, Documents, find_column, make_document
 from activation_server.tokens.formats import FORMATS, DataFile, arrow_cell, suffix_of
 from activation_server.tokens.streamed import StreamedFiles
-from activation_server.tokens.tables import Rows
+from activation_server.tokens.tables import IndexedDocuments
 
 # Settings in a data set's card that change what its files mean, and that only `datasets` itself applies.
 _CARD_SETTINGS = (
@@ -20,7 +19,7 @@ _CARD_SETTINGS = (
 )
 
 
-class ArrowRows(Rows):
+class ArrowTable(IndexedDocuments):
     """A memory-mapped `datasets.Dataset`."""
 
     def __init__(self, dataset: Any, source: Source, identity: str) -> None:
@@ -85,7 +84,7 @@ def open_hub(source: Source, split: str | None) -> Documents:
             builder.download_and_prepare()
             splits = builder.as_dataset()
         split = _choose_split(source, split, list(splits))
-        return ArrowRows(splits[split], source, f"{identity}/{split}")
+        return ArrowTable(splits[split], source, f"{identity}/{split}")
 
     if not builder.config.data_files:  # Offline, `datasets` falls back on a copy that it downloaded earlier.
         raise InputError(f"{source.label} cannot be reached. To read the downloaded copy, set streaming = false.")
@@ -122,7 +121,6 @@ def _choose_split(source: Source, split: str | None, splits: list[Any]) -> str:
 
 
 def _import_datasets(source: Source) -> Any:
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Else each load reports to a counter. Read on import.
     try:
         import datasets
     except ImportError as error:

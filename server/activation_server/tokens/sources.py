@@ -44,7 +44,7 @@ def open_source(source: Source, validation: bool = False) -> Documents:
         if hub.is_saved_dataset(path):
             _allow_keys(source, "a save_to_disk folder", {"column", *_SPLIT_KEYS})
             rows, paths = hub.load_saved(source, path, split)
-            return hub.ArrowRows(rows, source, _identify(paths))
+            return hub.ArrowTable(rows, source, _identify(paths))
         if path.is_dir():
             return _open_files(source, _folder_files(source, path, split), _SPLIT_KEYS)
         if path.exists():

@@ -31,7 +31,7 @@ class Order:
         return int(self._block(index // _BLOCK)[index % _BLOCK])
 
 
-class Rows(ABC):
+class IndexedDocuments(ABC):
     identity: str
     size: int
 
@@ -48,7 +48,7 @@ class Rows(ABC):
             yield self.row(order[place]), (place + 1, 0, 0, 0)
 
 
-class Tensors(Rows):
+class Tensors(IndexedDocuments):
     """Memory-mapped .npy and .pt files of shape [sequences, tokens]."""
 
     def __init__(self, paths: list[Path], identity: str) -> None:
