@@ -77,14 +77,11 @@ class Dealer:
         self._first_page = first_page
         self._deal_key = derive_key(seed, "deal", epoch)
         self._page_key = derive_key(seed, "page", epoch)
-        self._pages = np.full(geometry.slots, _FREE)
         self._labels = np.zeros(geometry.slots, LABEL)
-        self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1)  # A stack, of which `_n_free` are live.
+        self._pages = self._labels["page"]  # A view.
+        self._pages[:] = _FREE
+        self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1, np.int32)  # A stack, of which `_n_free` are live.
         self._n_free = len(self._free)
-
-    @property
-    def index_bytes(self) -> int:
-        return self._pages.nbytes + self._labels.nbytes + self._free.nbytes
 
     def deal(self, first: int, ids: np.ndarray, sequences: list[TokenSequence], padded_length: int) -> Move:
         """Takes the epoch's sequences from number `first` on. The pages that they complete leave."""
@@ -103,7 +100,6 @@ class Dealer:
         slots = self._free[self._n_free : self._n_free + n_staying]
         to_slots[source[stays]] = slots
         self._labels[slots] = fresh[stays]
-        self._pages[slots] = fresh["page"][stays]
         return move
 
     def drain(self, n_sequences: int, pages_at_once: int) -> Iterator[Move]:
@@ -111,7 +107,6 @@ class Dealer:
         low, high = self._geometry.tail(n_sequences)
         held = np.flatnonzero(self._pages != _FREE)
         pages = np.minimum(self._pages[held], low + high - self._pages[held])
-        self._labels["page"][held] = pages
         self._pages[held] = np.where(pages < self._first_page, _FREE, pages)
         nothing = np.zeros(0, np.int64)
         while (page := self._pages.min()) != _FREE:
@@ -129,11 +124,11 @@ class Dealer:
 
     def _release(self, stop_page: int, direct: np.ndarray, direct_from: np.ndarray, to_slots: np.ndarray) -> Move:
         slots = np.flatnonzero(self._pages < stop_page)
+        labels = np.concatenate([self._labels[slots], direct])
         self._pages[slots] = _FREE
         self._free[self._n_free : self._n_free + len(slots)] = slots
         self._n_free += len(slots)
 
-        labels = np.concatenate([self._labels[slots], direct])
         order = np.lexsort((_row_draws(self._page_key, labels["sequence"], labels["position"]), labels["page"]))
         labels = labels[order]
         labels["offset"] = np.arange(len(labels)) - np.searchsorted(labels["page"], labels["page"])

@@ -16,7 +16,7 @@ from activation_server.harvest.plan import HarvestPlan
 from activation_server.units import format_bytes
 
 _HOST = torch.device("cpu")
-_INDEX_BYTES_PER_SLOT = LABEL.itemsize + 16
+_INDEX_BYTES_PER_SLOT = LABEL.itemsize + 4
 
 
 def window_bytes(config: Config, row_bytes: int) -> int:
