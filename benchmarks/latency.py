@@ -96,7 +96,7 @@ def run(rounds: int) -> list[str]:
                 for name, kind in (("gRPC", "product"), ("plain TCP socket", "socket"))
                 for milliseconds in (0, 10)
             },
-            min(rounds, 3),
+            rounds,
         )
     near, far, _, socket_far = rates.values()
     return [

@@ -32,5 +32,5 @@ def run(rounds: int) -> list[str]:
 
     peak_bytes(Geometry(CAPACITY // 8, SEQ_LEN - 1))  # Pages in the code, and starts the threads.
     nominal = CAPACITY * row_bytes
-    peaks = Samples([peak_bytes(geometry) / nominal for _ in range(min(rounds, 2))])
+    peaks = Samples([peak_bytes(geometry) / nominal for _ in range(rounds)])
     return [verdict("peak memory over nominal size", peaks, at_most=1 + AT_ONCE * SEQ_LEN / CAPACITY, spec=".4f")]

@@ -30,7 +30,7 @@ def run(rounds: int) -> list[str]:
         paths = {megabytes: Path(folder, f"{megabytes}.jsonl") for megabytes in SIZES_MB}
         for megabytes, path in paths.items():
             _write_corpus(path, megabytes)
-        for _, megabytes in itertools.product(range(min(rounds, 3)), SIZES_MB):
+        for _, megabytes in itertools.product(range(rounds), SIZES_MB):
             # A new process for each, or the first one's peak would hide the second's.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results.setdefault(megabytes, []).append(pool.submit(_measure, paths[megabytes]).result())

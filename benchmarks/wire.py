@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 import os
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from benchmarks.receivers import from_messages, from_product, from_socket, train
 
 CARRIERS = {"gRPC": False, "shared memory": True}
 _STEP_SECONDS = 0.5
-_PACED_STEPS = 6
+_PACED_STEPS = 21
 _COSTED_BATCHES = 24
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
@@ -31,7 +32,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRE
 def run(rounds: int) -> list[str]:
     with running("benchmarks.ready_server", "product") as server:
         from_product(server.address, shared_memory=True)  # Until the window holds every batch.
-        return [*_rates(server, rounds), "", *_server_cost(server, min(rounds, 3)), "", *_paced(server, min(rounds, 3))]
+        return [*_rates(server, rounds), "", *_server_cost(server, rounds), "", *_paced(server)]
 
 
 def _rates(server: Server, rounds: int) -> list[str]:
@@ -129,38 +130,36 @@ def _read(client: BufferClient, n_batches: int) -> None:
         client.next()
 
 
-def _paced(server: Server, rounds: int) -> list[str]:
+def _paced(server: Server) -> list[str]:
     """A training loop that never lets go of the GIL by itself, and takes a batch at each step."""
     began = time.perf_counter()
-    _python_work(10**7)
-    iterations = int(10**7 * _STEP_SECONDS / (time.perf_counter() - began))
-    waits: dict[str, list[float]] = {carrier: [] for carrier in CARRIERS}
+    _python_work(10**8)
+    iterations = int(10**8 * _STEP_SECONDS / (time.perf_counter() - began))
 
-    def step_seconds(carrier: str | None) -> float:
-        with trainer(server.address, shared_memory=CARRIERS.get(carrier or "", False)) as client:
-            if carrier:
-                for _ in range(8):
-                    client.next()
-                time.sleep(_STEP_SECONDS)
-            waited, began = 0.0, time.perf_counter()
-            for _ in range(_PACED_STEPS):
-                asked = time.perf_counter()
-                if carrier:
-                    client.next()
-                waited += time.perf_counter() - asked
-                _python_work(iterations)
-            elapsed = time.perf_counter() - began
-        if carrier:
-            waits[carrier].append(100 * waited / elapsed)
-        return elapsed / _PACED_STEPS
+    def step(client: BufferClient | None) -> tuple[float, float]:
+        """Seconds in `next()`, and in all."""
+        began = time.perf_counter()
+        if client:
+            client.next()
+        waited = time.perf_counter() - began
+        _python_work(iterations)
+        return waited, time.perf_counter() - began
 
-    steps = take_turns(
-        {"alone": lambda: step_seconds(None)} | {c: lambda c=c: step_seconds(c) for c in CARRIERS}, rounds
-    )
     lines = []
-    for carrier in CARRIERS:
-        lines.append(verdict(f"% of a 500 ms step spent in next(), {carrier}", Samples(waits[carrier][1:]), at_most=2))
-        lines.append(
-            verdict(f"that step's time against the loop alone, {carrier}", steps[carrier] / steps["alone"], at_most=1.1)
-        )
+    for carrier, shared_memory in CARRIERS.items():
+        with _warm_trainer(server, shared_memory) as client:
+            waits = Samples([100 * operator.truediv(*step(client)) for _ in range(_PACED_STEPS)])
+        # A turn is one step, because a shared host's speed can halve within seconds.
+        with _warm_trainer(server, shared_memory) as client:
+            turns = {"alone": lambda: step(None)[1], carrier: lambda client=client: step(client)[1]}
+            alone, fed = take_turns(turns, _PACED_STEPS).values()
+        lines.append(verdict(f"% of a 500 ms step spent in next(), {carrier}", waits, at_most=2))
+        lines.append(verdict(f"that step's time against the loop alone, {carrier}", fed / alone, at_most=1.1))
     return lines
+
+
+def _warm_trainer(server: Server, shared_memory: bool) -> BufferClient:
+    client = trainer(server.address, shared_memory=shared_memory)
+    _read(client, 6)
+    time.sleep(_STEP_SECONDS)
+    return client
