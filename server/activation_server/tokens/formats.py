@@ -55,7 +55,10 @@ FORMATS = {
     ".npy": "tensor",
     ".pt": "tensor",
 }
-_CSV_ADVICE = ' The header must be the first line, with no title above it; for semicolons, set separator = ";".'
+_CSV_ADVICE = (
+    ' The header must be the first line, with no title above it; for semicolons, set separator = ";", or for tabs '
+    'separator = "\\t".'
+)
 _ARROW_BATCH_ROWS = 256
 
 
