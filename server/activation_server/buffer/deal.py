@@ -80,7 +80,8 @@ class Dealer:
         self._labels = np.zeros(geometry.slots, LABEL)
         self._pages = self._labels["page"]  # A view.
         self._pages[:] = _FREE
-        self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1, np.int32)  # A stack, of which `_n_free` are live.
+        # A stack, of which `_n_free` are live.
+        self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1, dtype=np.int32)
         self._n_free = len(self._free)
 
     def deal(self, first: int, ids: np.ndarray, sequences: list[TokenSequence], padded_length: int) -> Move:
