@@ -8,6 +8,13 @@ from activation_server.harvest.cut import LAYOUTS
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 
+CPUS = {
+    "AVX-512 with bfloat16": {"avx512_f": True, "avx512_bf16": True},
+    "AVX-512": {"avx512_f": True, "avx512_bf16": False},
+    "AVX2": {"avx512_f": False, "avx512_bf16": False},
+    "ARM": {"neon": True},
+}
+
 
 class ProductDtypes(TorchDispatchMode):
     def __init__(self):
@@ -28,12 +35,13 @@ def test_products_are_widened_and_give_the_16_bit_values(architecture, hook, tmp
     harvester = harvester_for([tiny.save_model(tmp_path, tiny.random_model(architecture))], hook, dtype="bfloat16")
     acts, dtypes = {}, {}
 
-    for capability in ("AVX512", "AVX2"):
-        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda name=capability: name)
+    for capability, flags in CPUS.items():
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda flags=flags: flags)
         with ProductDtypes() as products:
             acts[capability] = harvester.run(random_ids(150))
         dtypes[capability] = products.seen
 
-    assert torch.bfloat16 in dtypes["AVX512"] and dtypes["AVX2"] == {torch.float32}
+    assert torch.bfloat16 in dtypes.pop("AVX-512 with bfloat16")
+    assert dtypes == {name: {torch.float32} for name in ("AVX-512", "AVX2", "ARM")}
     assert torch.equal(acts["AVX2"], acts["AVX2"].bfloat16().float())
-    assert (acts["AVX2"] - acts["AVX512"]).norm() < 2**-6 * acts["AVX512"].norm()
+    assert (acts["AVX2"] - acts["AVX-512 with bfloat16"]).norm() < 2**-6 * acts["AVX2"].norm()

@@ -1,6 +1,6 @@
 """16-bit matrix products on a CPU that has no instructions for them.
 
-There PyTorch's own are 5 to 90 times slower than in float32. Widening the operands and rounding the result is the same
+There PyTorch's own are 3 to 90 times slower than in float32. Widening the operands and rounding the result is the same
 arithmetic, because 16-bit products are summed in float32 anyway.
 """
 
@@ -17,7 +17,8 @@ _PRODUCTS = {torch.nn.functional.linear, torch.Tensor.matmul, torch.matmul, torc
 def has_fast_products(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or dtype == torch.float32:
         return True
-    return dtype == torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    # With AVX-512 alone, as on Skylake to Ice Lake, they are emulated.
+    return dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def fast_products(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
