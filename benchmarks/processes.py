@@ -54,7 +54,7 @@ def running(module: str, *arguments: object, prefix: tuple[str, ...] = ()) -> It
             yield Server(process, announcement.split()[-1])
         except BaseException:
             log.seek(0)
-            print(log.read()[-4000:], file=sys.stderr)
+            print(log.read()[-4000:], f"The exit status of {module}: {process.poll()}", sep="\n", file=sys.stderr)
             raise
         finally:
             children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
