@@ -44,4 +44,5 @@ def test_products_are_widened_and_give_the_16_bit_values(architecture, hook, tmp
     assert torch.bfloat16 in dtypes.pop("AVX-512 with bfloat16")
     assert dtypes == {name: {torch.float32} for name in ("AVX-512", "AVX2", "ARM")}
     assert torch.equal(acts["AVX2"], acts["AVX2"].bfloat16().float())
-    assert (acts["AVX2"] - acts["AVX-512 with bfloat16"]).norm() < 2**-6 * acts["AVX2"].norm()
+    native = acts["AVX-512 with bfloat16"]
+    assert (acts["AVX2"] - native).norm() < 2**-6 * native.norm()
