@@ -109,7 +109,7 @@ class StreamRequest(_message.Message):
     def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +122,7 @@ class Subscribe(_message.Message):
     WANTS_RING_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_SHARDS_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     split: Split
     batch_size: int
@@ -134,7 +135,8 @@ class Subscribe(_message.Message):
     wants_ring: bool
     follows_shards: bool
     share: Share
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+    client_id: bytes
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("shard", "trainer_id")
@@ -359,7 +361,7 @@ class GetStatusResponse(_message.Message):
         restarts: int
         def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., harvested_rows_per_second: _Optional[float] = ..., restarts: _Optional[int] = ...) -> None: ...
     class Trainer(_message.Message):
-        __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id")
+        __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id", "waiting")
         NAME_FIELD_NUMBER: _ClassVar[int]
         PEER_FIELD_NUMBER: _ClassVar[int]
         SPLIT_FIELD_NUMBER: _ClassVar[int]
@@ -371,6 +373,7 @@ class GetStatusResponse(_message.Message):
         DETACHED_FIELD_NUMBER: _ClassVar[int]
         SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
         ID_FIELD_NUMBER: _ClassVar[int]
+        WAITING_FIELD_NUMBER: _ClassVar[int]
         name: str
         peer: str
         split: Split
@@ -382,7 +385,8 @@ class GetStatusResponse(_message.Message):
         detached: bool
         shared_memory: bool
         id: int
-        def __init__(self, name: _Optional[str] = ..., peer: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., lag_rows: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., skipped_rows: _Optional[int] = ..., bottleneck: _Optional[str] = ..., detached: bool = ..., shared_memory: bool = ..., id: _Optional[int] = ...) -> None: ...
+        waiting: str
+        def __init__(self, name: _Optional[str] = ..., peer: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., lag_rows: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., skipped_rows: _Optional[int] = ..., bottleneck: _Optional[str] = ..., detached: bool = ..., shared_memory: bool = ..., id: _Optional[int] = ..., waiting: _Optional[str] = ...) -> None: ...
     class DroppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

@@ -1,6 +1,7 @@
 """The stream as later stages see it."""
 
 from collections.abc import Generator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -52,6 +53,8 @@ class Step:
     rows: Rows | None = None
     harvested_rows: int = 0
     buffer_fill: float = 0.0
+    waits_for: Future[Any] | None = None
+    """The next step would block until this is done, so a caller with other work should do that first."""
 
 
 @dataclass(frozen=True)
