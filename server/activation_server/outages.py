@@ -1,0 +1,191 @@
+"""Waits out failures of the hub or an object store: which errors can pass, the retry loop, and what to say of it."""
+
+import contextlib
+import email.utils
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from activation_server.errors import InputError, one_line
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+LIMIT_SECONDS = 12 * 3600
+FIRST_CONTACT_SECONDS = 60
+"""The limit for a place that has never answered, which is more likely mistyped, or out of this machine's reach."""
+
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 5
+_LONGEST_RETRY_AFTER_SECONDS = 3600
+_LOG_SECONDS = 60
+
+# Classes go by name, because the stores' libraries are optional and the hub's has changed its HTTP package.
+_TRANSPORT_ERRORS = {
+    *("ConnectionError", "TimeoutError", "gaierror", "IncompleteRead"),  # The standard library
+    *("NetworkError", "TimeoutException", "RemoteProtocolError"),  # httpx
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+}
+_FINAL_ERRORS = {"GaveUp", "OfflineModeIsEnabled"}
+
+
+class GaveUp(InputError):
+    """The wait is over, so no loop further out tries again. It is no `OSError`, which libraries take for "absent"."""
+
+
+@dataclass(frozen=True)
+class _Fault:
+    summary: str
+    was_answered: bool = False
+    retry_after: float = 0.0
+
+
+@dataclass(eq=False)
+class _Outage:
+    place: str
+    fault: _Fault
+    began: float
+    logged: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    def __str__(self) -> str:
+        return f"{self.place} has been unreachable for {_duration(self.seconds)} (last error: {self.fault.summary})"
+
+
+_lock = threading.Lock()
+_outages: list[_Outage] = []
+_confirmed: set[str] = set()
+_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
+
+
+def current() -> str | None:
+    """A sentence about the longest wait in this process, or None if nothing waits. Any thread may ask."""
+    with _lock:
+        return f"{_outages[0]}, and the server keeps trying" if _outages else None
+
+
+def confirm(place: str) -> None:
+    """Notes that `place` has answered, now or in an earlier run, so that it is worth the long wait."""
+    _confirmed.add(place)
+
+
+def can_pass(error: BaseException) -> bool:
+    return _fault_of(error) is not None
+
+
+def status_can_pass(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
+@contextlib.contextmanager
+def until(stop: threading.Event) -> Iterator[None]:
+    """Within this, the thread's retry loops give up as soon as `stop` is set."""
+    token = _stop.set(stop)
+    try:
+        yield
+    finally:
+        _stop.reset(token)
+
+
+def retry(place: str, attempt: Callable[[], T]) -> T:
+    """Calls `attempt` until it returns, or raises an error that cannot pass. `place` names what it depends on."""
+    outage, pause = None, _FIRST_PAUSE_SECONDS
+    try:
+        while True:
+            try:
+                result = attempt()
+            except Exception as error:
+                if (fault := _fault_of(error)) is None:
+                    raise
+                outage = outage or _begin(place, fault)
+                outage.fault = fault
+                _wait(outage, max(pause, fault.retry_after), error)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            else:
+                if outage:
+                    logger.info("After %s, %s answers again.", _duration(outage.seconds), place)
+                return result
+    finally:
+        if outage:
+            with _lock:
+                _outages.remove(outage)
+
+
+def _begin(place: str, fault: _Fault) -> _Outage:
+    with _lock:
+        _outages.append(_Outage(place, fault, time.monotonic()))
+        return _outages[-1]
+
+
+def _wait(outage: _Outage, pause: float, error: Exception) -> None:
+    if outage.fault.was_answered:
+        confirm(outage.place)
+    is_confirmed = outage.place in _confirmed
+    limit = LIMIT_SECONDS if is_confirmed else FIRST_CONTACT_SECONDS
+    if outage.seconds >= limit:
+        remedy = "Start again once it is back" if is_confirmed else "Check its address and this machine's network"
+        raise GaveUp(f"{outage}. {remedy}.") from error
+    if outage.logged is None or outage.seconds - outage.logged >= _LOG_SECONDS:
+        outage.logged = outage.seconds
+        doubt = "" if is_confirmed else ", as it has not answered yet"
+        logger.warning("Trying again for up to %s%s: %s.", _duration(limit), doubt, outage)
+    if (_stop.get() or threading.Event()).wait(pause):
+        raise GaveUp(f"{outage}, and the server has stopped trying.") from error
+
+
+def _fault_of(error: BaseException) -> _Fault | None:
+    """The outermost error that is about the network decides. Codecs, pyarrow and our own readers wrap that one."""
+    for link in _chain(error):
+        names = {kind.__name__ for kind in type(link).__mro__}
+        if names & _FINAL_ERRORS or "CERTIFICATE_VERIFY_FAILED" in str(link):
+            return None
+        if names & _TRANSPORT_ERRORS or ("ProxyError" in names and str(link).startswith("5")):
+            return _Fault(f"{type(link).__name__}: {one_line(link):.200}")
+        status, headers = _answer(link)
+        if isinstance(status, int) and status >= 400:
+            return _Fault(f"HTTP {status}", True, _retry_after(headers)) if status_can_pass(status) else None
+    return None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def _answer(error: BaseException) -> tuple[object, Mapping[str, str]]:
+    """The HTTP status and headers, wherever the error's library keeps them."""
+    response: Any = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore
+        metadata = response.get("ResponseMetadata", {})
+        return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
+    holder = error if response is None else response
+    statuses = (getattr(holder, name, None) for name in ("status_code", "status", "code"))
+    return next(filter(None, statuses), None), getattr(holder, "headers", None) or {}
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """The header is a number of seconds, or a date."""
+    value = headers.get("retry-after", "")
+    try:
+        seconds = int(value) if value.isdigit() else email.utils.parsedate_to_datetime(value).timestamp() - time.time()
+    except ValueError:
+        return 0.0
+    return min(seconds, _LONGEST_RETRY_AFTER_SECONDS)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
