@@ -7,6 +7,7 @@ import sys
 PARTS = {
     "harvest": "rows a second from the demo pair",
     "wire": "ready batches to trainers on this host",
+    "sweeps": "the schedule against plain policies, in a simulation",
     "memory": "the shuffle buffer's peak",
     "tokenizing": "tokens a second from text",
     "shards": "two shards on Ray, with no network but loopback",

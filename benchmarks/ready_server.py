@@ -23,7 +23,8 @@ from activation_server.recording.recorder import record
 from activation_server.recording.writer import Writer
 from activation_server.serving.access import Access
 from activation_server.serving.opening import Served
-from activation_server.serving.schedule import Policy
+from activation_server.serving.pass_limit import PassLimit
+from activation_server.serving.passes import Policy
 from activation_server.serving.server import serve
 from activation_server.serving.service import StreamService
 
@@ -75,8 +76,8 @@ def write_recording(folder: Path) -> None:
 
 
 def serve_product(host: str) -> None:
-    policy = Policy(4 * N_BATCHES * BATCH_BYTES, max_passes=1, min_trainers=1, stall_timeout=30, reach_rows=0)
-    serve(StreamService(lambda report: Served(ReadyStream(), policy)), Access(host, 0))
+    policy = Policy(4 * N_BATCHES * BATCH_BYTES, min_trainers=1, stall_timeout=30, reach_rows=0)
+    serve(StreamService(lambda report: Served(ReadyStream(), policy, PassLimit(1, 1))), Access(host, 0))
 
 
 def serve_socket(host: str) -> None:

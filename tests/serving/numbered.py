@@ -15,7 +15,8 @@ from activation_server.buffer.rows import LABEL, Description, PositionError, Row
 from activation_server.serving import calls
 from activation_server.serving.access import Access
 from activation_server.serving.opening import Served
-from activation_server.serving.schedule import Policy
+from activation_server.serving.pass_limit import PassLimit
+from activation_server.serving.passes import Policy
 from activation_server.serving.server import serve
 from activation_server.serving.service import StreamService
 from activation_server.serving.slabs import Piece
@@ -120,9 +121,8 @@ class Numbered:
         if self.exits_while_loading:
             sys.exit("a library gave up")
         window_bytes = self.window_rows * (self.description.row_bytes + LABEL.itemsize)
-        return Served(
-            self, Policy(window_bytes, self.max_passes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
-        )
+        policy = Policy(window_bytes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
+        return Served(self, policy, PassLimit(self.max_passes, self.max_passes))
 
     def _is_shut(self, place):
         return self.gate is not None and self.gate_at == place and not self.gate.exists()

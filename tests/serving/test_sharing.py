@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from activation_client import BufferClient, EndOfStream, RequestError, StreamTimeoutError
+from activation_client import BufferClient, EndOfStream, RequestError
 from tests.servers import eventually
 from tests.serving.calls import status, trainer
 from tests.serving.numbered import numbers, values
@@ -22,7 +22,7 @@ from tests.streams import batches
 
 
 def test_64_trainers_with_different_batch_sizes_see_the_whole_stream_for_one_harvest(numbered, connect, background):
-    address = numbered(n_rows=2000, min_trainers=64).address
+    address = numbered(n_rows=2000, min_trainers=64, max_passes=1).address
     sizes = range(100, 164)
     reading = [background(batches, connect(address, batch_size=size)) for size in sizes]
 
@@ -95,7 +95,7 @@ def test_a_trainer_that_skips_holds_nobody_back_and_counts_every_row_it_missed(n
 
 
 def test_a_slow_trainer_loses_nothing_and_the_one_it_holds_does_not_time_out(numbered, connect, background):
-    address = numbered(n_rows=1000, min_trainers=2).ready().address
+    address = numbered(n_rows=1000, min_trainers=2, max_passes=1).ready().address
     slow, fast = connect(address, name="slow"), connect(address, name="fast", timeout=2)
     reading = background(batches, fast)
     found = batches(slow, 1)
@@ -108,7 +108,7 @@ def test_a_slow_trainer_loses_nothing_and_the_one_it_holds_does_not_time_out(num
 
 
 def test_a_stopped_trainer_is_left_behind_and_continues_exactly(numbered, connect, spawn):
-    server = numbered(stall_timeout=0.5, min_trainers=2)
+    server = numbered(stall_timeout=0.5, min_trainers=2, max_passes=1)
     stopped = spawn(print_rows, (server.address, {"name": "stopped"}))
     other = connect(server.address, batch_size=100)
     found = batches(other, 1)
@@ -119,22 +119,11 @@ def test_a_stopped_trainer_is_left_behind_and_continues_exactly(numbered, connec
 
     assert numbers(found) == list(range(100 * len(found)))
     assert trainer(server.address, "stopped").detached and "'stopped' has stopped reading" in server.stderr
+    other.close()
     stopped.signal(signal.SIGCONT)
     eventually(lambda: len(printed_rows(stopped)) > stopped_at + 800)
     rows = printed_rows(stopped)
     assert rows == list(range(len(rows)))
-
-
-def test_a_trainer_with_no_free_pass_gets_a_typed_error_and_may_try_again(numbered, connect):
-    address = numbered(max_passes=1).address
-    owner, late = connect(address, batch_size=100), connect(address, start="beginning", timeout=2)
-    batches(owner, 10)
-    with pytest.raises(StreamTimeoutError, match="max_passes = 1"):
-        late.next()
-    owner.close()
-    eventually(lambda: len(status(address).trainers) == 1)
-
-    assert numbers(batches(late, 2)) == list(range(16))
 
 
 def test_two_ranks_get_three_disjoint_batches_each_of_seven_however_late_one_comes(numbered, connect):

@@ -10,7 +10,7 @@ from activation_server.buffer.deal import Geometry
 from activation_server.buffer.live import LiveStream
 from activation_server.buffer.memory import check_memory, out_of_memory_explained
 from activation_server.buffer.rows import Description
-from activation_server.buffer.slots import Slots
+from activation_server.buffer.slots import BufferPool
 from activation_server.checkpoints import Checkpoint, resolve_checkpoints
 from activation_server.config import Config
 from activation_server.digests import digest_json
@@ -35,7 +35,7 @@ def open_stream(
     shard: int = 0,
     agree: Callable[[Callable[[], Calibration]], Calibration] = lambda own: own(),
 ) -> LiveStream:
-    """`report` hears what is being done, for trainers that are waiting. `buffers` is by default one for each pass.
+    """`report` hears what is being done, for trainers that are waiting. `buffers` is by default `planned_passes`.
 
     `agree` is given the means to find this shard's own calibration, and returns the one to apply.
     """
@@ -43,7 +43,7 @@ def open_stream(
     checkpoints = resolve_checkpoints(config)
     plan = plan_harvest(config, checkpoints)
     buffer_device = find_device("buffer_device", config.buffer_device or str(plan.device))
-    buffers, geometry = buffers or config.max_passes, Geometry(config.capacity, config.rows_per_sequence)
+    buffers, geometry = buffers or config.planned_passes, Geometry(config.capacity, config.rows_per_sequence)
     for line in check_memory(config, plan, buffer_device, buffers):
         log.info("%s", line)
     if geometry.width == 1:
@@ -62,8 +62,7 @@ def open_stream(
 
     report("loading the weights")
     harvester = Harvester(config, plan)
-    # All of them now: a pass that starts hours later must not be the one to find that the GPU is full.
-    spare = [Slots(geometry.slots, config.n_sites, plan.d_model, buffer_device) for _ in range(buffers)]
+    pool = BufferPool(buffers, geometry.slots, config.n_sites, plan.d_model, buffer_device)
     calibration = agree(lambda: load_or_estimate(saved, lambda: calibrate(config, harvester, corpus.train, report)))
     factors = calibration.factors(config.normalize, plan.site_name)
     for site, (norm, factor) in enumerate(zip(calibration.mean_norms, factors, strict=True)):
@@ -87,7 +86,7 @@ def open_stream(
     scaler = Scaler(factors, calibration.norm_limits, plan.device)
     # With one seed, the shards' pages would come in runs that hold the same positions in the same order.
     seed = derive_key(config.seed, "shard", shard) if shard else config.seed
-    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, spare, seed)
+    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, pool, seed)
 
 
 def _fingerprint(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) -> dict[str, Any]:

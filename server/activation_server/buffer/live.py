@@ -23,7 +23,7 @@ from activation_server.buffer.rows import (
     Step,
     Trace,
 )
-from activation_server.buffer.slots import Slots
+from activation_server.buffer.slots import BufferPool, Slots
 from activation_server.config import Config
 from activation_server.harvest.calibration import forward_batches, kept_rows
 from activation_server.harvest.harvester import Harvester
@@ -60,7 +60,7 @@ class LiveStream:
         vocabulary: Vocabulary,
         harvester: Harvester,
         scaler: Scaler,
-        spare_buffers: list[Slots],
+        buffers: BufferPool,
         seed: int,
     ) -> None:
         self.description = description
@@ -70,7 +70,7 @@ class LiveStream:
         self.vocabulary = vocabulary
         self.harvester = harvester
         self._scaler = scaler
-        self._spare_buffers = spare_buffers
+        self._buffers = buffers
         self._seed = seed
         self._geometry = Geometry(config.capacity, config.rows_per_sequence)
         self._filter = Filter(harvester.plan.site_name)
@@ -82,12 +82,8 @@ class LiveStream:
         if self._config.epochs != "forever" and start.epoch >= self._config.epochs:
             return
         yield from self._seek(start)
-        slots = self._spare_buffers.pop()
-        try:
-            with out_of_memory_explained():
-                yield from self._harvest(slots, start)
-        finally:
-            self._spare_buffers.append(slots)
+        with self._buffers.lend() as slots, out_of_memory_explained():
+            yield from self._harvest(slots, start)
 
     def validation(self) -> Generator[Rows, None, None]:
         wanted = self._config.validation_rows

@@ -3,11 +3,10 @@
 import collections
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
 import torch
 
+from activation_server import host_memory
 from activation_server.buffer.deal import Geometry
 from activation_server.buffer.rows import LABEL
 from activation_server.config import Config
@@ -23,6 +22,13 @@ def window_bytes(config: Config, row_bytes: int) -> int:
     return int(config.window_bytes or config.capacity * row_bytes)
 
 
+def host_pass_bytes(config: Config, row_bytes: int) -> int:
+    """What a pass takes if its buffer is on the host: that, a window, and two forward batches on their way."""
+    slots = Geometry(config.capacity, config.rows_per_sequence).slots
+    forward_bytes = config.model_batch_size * config.seq_len * row_bytes
+    return slots * (row_bytes + _INDEX_BYTES_PER_SLOT) + window_bytes(config, row_bytes) + 2 * forward_bytes
+
+
 def check_memory(config: Config, plan: HarvestPlan, buffer_device: torch.device, buffers: int) -> list[str]:
     """Returns the plan, a line for each device."""
     lines = []
@@ -31,10 +37,9 @@ def check_memory(config: Config, plan: HarvestPlan, buffer_device: torch.device,
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in needs.items() if size)
         where = "the host" if device == _HOST else str(device)
         if total > free:
-            remedy = "window_bytes" if device == _HOST else "model_batch_size, or set buffer_device = 'cpu'"
             raise InputError(
                 f"The config needs {format_bytes(total)} on {where} ({parts}), and only {format_bytes(free)} is free. "
-                f"Lower buffer_mult, max_passes or {remedy}."
+                + _remedy(device, needs, free)
             )
         lines.append(f"Memory on {where}: {format_bytes(total)} of {format_bytes(free)} free ({parts})")
     return lines
@@ -51,10 +56,25 @@ def out_of_memory_explained() -> Iterator[None]:
         ) from error
 
 
+def _remedy(device: torch.device, needs: dict[str, int], free: int) -> str:
+    """Names the keys behind the largest part that a key can shrink."""
+    if needs["weights"] > free:
+        return "The weights alone do not fit. Use an earlier hook_point, or give each model a device of its own."
+    keys = {
+        "forward": "model_batch_size",
+        "buffers": "buffer_mult or max_passes" + ("" if device == _HOST else ", or set buffer_device = 'cpu'"),
+        "indices": "buffer_mult or max_passes",
+        "windows": "window_bytes, buffer_mult or max_passes",
+        "validation": "validation_rows",
+    }
+    largest = max(needs.keys() - {"weights"}, key=needs.__getitem__)
+    return f"Lower {keys[largest.split()[0]]}."
+
+
 def _needs(
     config: Config, plan: HarvestPlan, buffer_device: torch.device, buffers: int
 ) -> dict[torch.device, dict[str, int]]:
-    row_bytes, passes = config.n_sites * plan.d_model * 2, config.max_passes
+    row_bytes, passes = config.n_sites * plan.d_model * 2, config.planned_passes
     slots = Geometry(config.capacity, config.rows_per_sequence).slots
     forward_bytes = config.model_batch_size * config.seq_len * row_bytes
     needs: dict[torch.device, dict[str, int]] = collections.defaultdict(lambda: collections.defaultdict(int))
@@ -64,16 +84,12 @@ def _needs(
     needs[plan.device]["forward batch"] += (3 + buffers) * forward_bytes
     needs[buffer_device][f"buffers ({buffers})"] += buffers * slots * row_bytes
     # A window may run one step over its limit.
-    needs[_HOST][f"windows ({passes})"] += passes * (window_bytes(config, row_bytes) + forward_bytes)
+    needs[_HOST]["forward batch"] += passes * forward_bytes
+    needs[_HOST][f"windows ({passes})"] += passes * window_bytes(config, row_bytes)
     needs[_HOST]["indices"] += buffers * slots * _INDEX_BYTES_PER_SLOT
     needs[_HOST]["validation split"] += 2 * config.validation_rows * row_bytes  # Twice while it is shuffled.
     return needs
 
 
 def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # A container's limit, which reads "max" if there is none.
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory.usable_bytes()

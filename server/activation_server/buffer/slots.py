@@ -1,6 +1,8 @@
 """The buffer's memory, which carries out the dealer's moves."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -35,3 +37,26 @@ class Slots:
                 outgoing.index_copy_(0, direct_to, incoming.index_select(0, direct_from))
                 store.index_copy_(0, to_slots, incoming)
         return leaving
+
+
+class BufferPool:
+    """Lends a buffer to each pass.
+
+    The planned buffers are all made at once: a pass that starts hours later must not be the one to find that the GPU
+    is full. Any further buffer is in host memory, and lasts only as long as its pass.
+    """
+
+    def __init__(self, planned: int, n_slots: int, n_sites: int, d_model: int, device: torch.device) -> None:
+        self._make = functools.partial(Slots, n_slots, n_sites, d_model)
+        self._spare = [self._make(device) for _ in range(planned)]
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Slots]:
+        if not self._spare:
+            yield self._make(torch.device("cpu"))
+            return
+        slots = self._spare.pop()
+        try:
+            yield slots
+        finally:
+            self._spare.append(slots)

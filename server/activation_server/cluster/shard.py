@@ -27,7 +27,7 @@ from activation_server.prompts.cache import Prompt
 from activation_server.recording.encoding import end_of
 from activation_server.recording.recorder import estimate_epoch_rows
 from activation_server.serving.access import Access
-from activation_server.serving.opening import Served, policy_of, prompter_of
+from activation_server.serving.opening import Served, prompter_of, served_live
 from activation_server.serving.requests import Refusal
 from activation_server.serving.server import listen
 from activation_server.serving.service import StreamService
@@ -115,7 +115,7 @@ class Shard(ABC):
         self._live = open_stream(config, say, buffers, shard, agree)
         stream = Share(self._live, shard, config.shards)
         self._tell(description=stream.description, activity="harvesting the validation split")
-        return Served(stream, policy_of(config, stream), None if shard else prompter_of(config, self._live))
+        return served_live(config, stream, None if shard else prompter_of(config, self._live))
 
 
 class ServingShard(Shard):

@@ -41,6 +41,7 @@ def _merge_trainer(lines: list[Status.Trainer]) -> Status.Trainer:
     for name in ("lag_rows", "rows_per_second", "skipped_rows"):
         setattr(total, name, sum(getattr(line, name) for line in lines))
     total.bottleneck = min((line.bottleneck for line in lines), key=_CAUSES.index)
+    total.waiting = next((line.waiting for line in lines if line.waiting), "")
     total.detached = any(line.detached for line in lines)
     total.shared_memory = all(line.shared_memory for line in lines)
     return total

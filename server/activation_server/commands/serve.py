@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import ByteSize
 
@@ -24,14 +25,15 @@ from activation_server.recording.replay import ReplayStream
 from activation_server.recording.writer import Writer
 from activation_server.serving.access import Access
 from activation_server.serving.calls import Service
-from activation_server.serving.opening import Opener, Served, policy_of, prompter_of
+from activation_server.serving.opening import Opener, Served, prompter_of, served_from_disk, served_live
 from activation_server.serving.server import serve
 from activation_server.serving.service import StreamService
+from activation_server.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
 _REPLAY_KEYS = ("batch_size", "epochs", "max_passes", "min_trainers", "stall_timeout", "window_bytes")
-_DISK_DEFAULTS = {"max_passes": 8, "window_bytes": ByteSize(256 << 20)}  # A pass that reads a recording is cheap.
+_DISK_DEFAULTS = {"window_bytes": ByteSize(256 << 20)}  # A pass that reads a recording is cheap.
 _UNUSED_BY_REPLAY = {"models": ["-"], "hook_point": "-", "data": ["-"]}  # So that `Config` can check the other keys.
 
 
@@ -60,7 +62,7 @@ def _service(arguments: argparse.Namespace, access: Access, resources: contextli
 def _live(config: Config) -> Opener:
     def open_live(report: Callable[[str], None]) -> Served:
         stream = open_stream(config, report)
-        return Served(stream, policy_of(config, stream), prompter_of(config, stream))
+        return served_live(config, stream, prompter_of(config, stream))
 
     return open_live
 
@@ -79,8 +81,10 @@ def _recorded(
         live = opened.stream
         writer = Writer(destination, found, live.description, arguments.max_shard_bytes)
         log.info("Recording to %r, after the %s rows that are there.", destination.url, f"{writer.taken.row:,}")
-        policy = policy_of(config, live, reach_rows=writer.rows_per_shard)
-        return Served(FollowedStream(live, writer), policy, opened.prompter())
+        models = Worker("models")
+        stream = FollowedStream(live, writer, models.submit)
+        served = served_from_disk(config, stream, writer.rows_per_shard, destination.is_local)
+        return replace(served, prompter=opened.prompter(), models_worker=models)
 
     return open_recorded
 
@@ -102,7 +106,7 @@ def _replay(arguments: argparse.Namespace) -> Opener:
         log.info(
             "Replaying %s rows from %r, with epochs = %s", f"{stream.manifest.rows:,}", arguments.replay, config.epochs
         )
-        return Served(stream, policy_of(config, stream, reach_rows=stream.manifest.train[0].rows))
+        return served_from_disk(config, stream, stream.manifest.train[0].rows, stream.is_local)
 
     return open_replay
 

@@ -102,6 +102,7 @@ def _trainers(status: pb.GetStatusResponse) -> Table:
             "validation": trainer.split == pb.SPLIT_VALIDATION,
             "detached": trainer.detached,
             "shared memory": trainer.shared_memory,
+            f"waiting: {trainer.waiting}": trainer.waiting,
             f"skipped {trainer.skipped_rows:,}": trainer.skipped_rows,
         }
         numbers = (trainer.position.epoch, trainer.position.row, trainer.lag_rows, round(trainer.rows_per_second))

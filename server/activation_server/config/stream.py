@@ -105,8 +105,8 @@ class Config(Table):
     """Hold the start of the stream until this many trainers are connected."""
     window_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
     """Host memory for each pass's latest rows, as a number or like '4GiB'. By default, one buffer."""
-    max_passes: Count = 2
-    """How many places in the stream can be harvested at once. Each takes a buffer and a window."""
+    max_passes: Count | Literal["auto"] = "auto"
+    """How many places in the stream can be served at once. 'auto' is two, and more in host memory as needed."""
     stall_timeout: Positive = 30.0
     """Seconds that a trainer may hold others back without reading."""
 
@@ -145,6 +145,11 @@ class Config(Table):
     def capacity(self) -> int:
         """The shuffle buffer's nominal size in rows."""
         return self.batch_size * self.buffer_mult
+
+    @property
+    def planned_passes(self) -> int:
+        """The passes whose memory is set aside at the start."""
+        return 2 if self.max_passes == "auto" else self.max_passes
 
     @property
     def rows_per_sequence(self) -> int:

@@ -1,7 +1,8 @@
 """A live stream that is recorded as it is served."""
 
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
 
 from activation_server.buffer.rows import Position, Rows, Step, Stream, Trace
 from activation_server.recording.encoding import end_of, slice_rows
@@ -12,15 +13,19 @@ from activation_server.recording.writer import Writer
 class FollowedStream:
     """There is one harvest, at the recording's end. Every pass reads the recording, and one that runs out extends it.
 
-    So no row is harvested twice, and the recording has no gap wherever trainers start.
+    So no row is harvested twice, and the recording has no gap wherever trainers start. The harvest runs one step
+    ahead on the thread behind `submit`, so passes that need only the disk never wait for it.
     """
 
-    def __init__(self, live: Stream, writer: Writer) -> None:
+    def __init__(self, live: Stream, writer: Writer, submit: Callable[..., Future[Step | None]]) -> None:
         self.description = live.description
         self._live = live
         self._writer = writer
         writer.reopen_last_shard()  # Now, while no pass is reading it.
         self._harvest = live.read(writer.taken)
+        self._submit = submit
+        self._coming: Future[Step | None] | None = None
+        self._latest = Step("starting to fill the buffer")
         self._finished = False
 
     def check(self, start: Position) -> None:
@@ -54,13 +59,20 @@ class FollowedStream:
         return self._live.dropped()
 
     def _extend(self) -> Step:
-        if (step := next(self._harvest, None)) is None:
+        self._coming = self._coming or self._submit(next, self._harvest, None)
+        if not self._coming.done():
+            return Step(self._latest.activity, buffer_fill=self._latest.buffer_fill, waits_for=self._coming)
+        step, self._coming = self._coming.result(), None
+        if step is None:
             self._writer.finish()
             self._finished = True
             return Step("finished")
+        if step.waits_for is None:  # Or prompts would wait behind it.
+            self._coming = self._submit(next, self._harvest, None)
         if step.rows:
             self._writer.append(step.rows)
-        return dataclasses.replace(step, rows=None)
+        self._latest = dataclasses.replace(step, rows=None)
+        return self._latest
 
     def _unstored_from(self, position: Position) -> Rows | None:
         if position < self._writer.stored:

@@ -33,6 +33,7 @@ class ReplayStream:
             fingerprint=manifest.fingerprint,
             config=manifest.config,
         )
+        self.is_local = folder.is_local
         self._repeats = None if epochs == "forever" else epochs - 1
         self._train = ShardReader(folder, manifest, manifest.train)
         self._validation = ShardReader(folder, manifest, manifest.validation)

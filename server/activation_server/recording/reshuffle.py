@@ -20,6 +20,8 @@ from activation_server.recording.reader import Held, ShardReader, arrival
 
 _VERSION = 1  # Raise it with any change to the order. States that were saved under the old one are then refused.
 _MIX = 4
+SHARDS_HELD = _MIX + 1
+"""The most that one pass holds, counting the one that is on its way."""
 _STEP_BYTES = 4_000_000  # A step's rows are copied three times, which is cheap while they stay in the CPU's cache.
 _PAGE_BITS, _TAG_BITS = 28, 24
 

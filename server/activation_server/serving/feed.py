@@ -1,19 +1,26 @@
 """Reads one trainer's rows out of the shared stream, or out of the validation split."""
 
+import itertools
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import grpc
 
+from activation_server import outages
 from activation_server.buffer.rows import BEGINNING, Position, PositionError
 from activation_server.serving.meters import Meter
+from activation_server.serving.passes import Cursor, Wait
 from activation_server.serving.pump import Pump
 from activation_server.serving.requests import Refusal, Subscription
-from activation_server.serving.schedule import Cursor, Wait
 from activation_server.serving.slabs import Piece
 
+log = logging.getLogger(__name__)
+
 HEARTBEAT_SECONDS = 0.2
+_FIRST_LOG_SECONDS = 5.0
+_LOG_EVERY_SECONDS = 30.0
 
 SayWaiting = Callable[[str, bool], Awaitable[None]]
 
@@ -38,7 +45,10 @@ class Feed:
         self.seconds_starved = Meter()
         self.seconds_held = Meter()
         self.rows_left_out = 0
+        self.waiting = ""
+        """Why it gets no rows, once that has lasted for a heartbeat."""
         self._steps_reported = pump.steps_done
+        self._next_log = _FIRST_LOG_SECONDS
         if not subscription.is_validation:
             self._join()
         elif not pump.validation.end.row:
@@ -123,7 +133,10 @@ class Feed:
         if cursor in self._pump.refusals:
             raise Refusal(self._pump.refusals[cursor], grpc.StatusCode.FAILED_PRECONDITION)
         self._pump.nudge()
-        return self._pump.schedule.read(cursor, max_rows, time.monotonic())
+        found = self._pump.schedule.read(cursor, max_rows, time.monotonic())
+        if not cursor.is_waiting:
+            self.waiting, self._next_log = "", _FIRST_LOG_SECONDS
+        return found
 
     def _end(self, start: Position, rows_left: int) -> None:
         size = self._subscription.global_batch
@@ -138,7 +151,12 @@ class Feed:
         (self.seconds_starved if wait is Wait.HARVEST else self.seconds_held).add(now - began)
         if now - said_at < HEARTBEAT_SECONDS:
             return said_at
-        await say_waiting(*self._explain(wait))
+        self.waiting, healthy = self._explain(wait)
+        waited = now - (self.cursor.waiting_since or now)
+        if waited >= self._next_log and wait is not Wait.HARVEST:
+            self._next_log = waited + _LOG_EVERY_SECONDS
+            log.info("Trainer %r has waited for %.0f s: %s", self.cursor.name, waited, self.waiting)
+        await say_waiting(self.waiting, healthy)
         return now
 
     def _explain(self, wait: Wait) -> tuple[str, bool]:
@@ -146,9 +164,14 @@ class Feed:
         schedule, home = self._pump.schedule, self.cursor.home
         if wait is Wait.MIN_TRAINERS:
             return f"{len(schedule.cursors)} of min_trainers = {schedule.policy.min_trainers} have connected", True
-        if home is None:
-            return f"all max_passes = {schedule.policy.max_passes} passes are serving other parts of the stream", False
-        if blockers := schedule.blockers(home):
+        if home and (blockers := home.blockers):
             return f"held back by the slower trainer {blockers[0].name!r}", True
         progressed, self._steps_reported = self._pump.steps_done != self._steps_reported, self._pump.steps_done
-        return self._pump.latest_step(home).activity, progressed
+        if home is None:
+            ahead = len(list(itertools.takewhile(lambda cursor: cursor is not self.cursor, schedule.queue)))
+            reason = f"all {schedule.max_passes} passes that max_passes allows are in use, so trainers take turns"
+            return f"{reason}, and {ahead} are ahead of this one", progressed or not self._pump.is_stepping
+        if outage := outages.current():
+            return outage, True
+        # Other passes' steps bring this one's turn nearer, unless it is waiting for something else.
+        return self._pump.latest_step(home).activity, progressed and not self._pump.is_stuck(home)

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from activation_client.v1 import activations_pb2 as pb
+from activation_server import outages
 from activation_server.serving.batch_session import BatchSession
 from activation_server.serving.calls import LOOKUPS, Service
 from activation_server.serving.feed import HEARTBEAT_SECONDS, Feed
@@ -52,8 +53,9 @@ class StreamService(Service):
         worker = Worker("harvest")
         served = await worker.run(self._opener, lambda activity: setattr(self, "_activity", activity))
         self._activity = "harvesting the validation split"
-        pump = Pump(served.stream, await worker.run(harvest_validation, served.stream), served.policy, worker)
-        self._pump, self._info, self._lookups = pump, _info_of(pump), Lookups(served.stream, served.prompter, worker)
+        pump = Pump(served, await worker.run(harvest_validation, served.stream), worker)
+        self._lookups = Lookups(served.stream, served.prompter, served.models_worker or worker)
+        self._pump, self._info = pump, _info_of(pump)
         self._ready.set()
         await announce()
         await asyncio.sleep(0.05)  # The trainers that were waiting join first, so that no pass is begun in vain.
@@ -61,7 +63,7 @@ class StreamService(Service):
 
     async def status(self) -> pb.GetStatusResponse:
         if self._pump is None:
-            return pb.GetStatusResponse(state=self._activity, bottleneck="none")
+            return pb.GetStatusResponse(state=outages.current() or self._activity, bottleneck="none")
         return status_of(self._pump, self._sessions, self._sent_rows, self._left_out)
 
     async def look_up(self, method: str, message: bytes) -> bytes:
@@ -102,7 +104,7 @@ class StreamService(Service):
             log.log(level, "Trainer %r has left, at row %s", subscription.name, f"{feed.cursor.position.row:,}")
 
     def _starting(self) -> pb.Waiting:
-        return pb.Waiting(reason=f"the server is starting: {self._activity}", healthy=True)
+        return pb.Waiting(reason=f"the server is starting: {outages.current() or self._activity}", healthy=True)
 
     def _check_memory(self, subscription: Subscription, pump: Pump) -> int:
         """Returns the bytes that are left for its ring."""

@@ -66,6 +66,7 @@ def _trainer(session: Session, furthest: int) -> Status.Trainer:
         rows_per_second=session.rows.per_second,
         skipped_rows=feed.cursor.skipped_rows,
         bottleneck=bottleneck(*(meter.per_second for meter in shares)),
+        waiting=feed.waiting,
         detached=feed.cursor.detached,
         shared_memory=session.uses_ring,
     )
