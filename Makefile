@@ -10,11 +10,11 @@ PROTO = proto/activation_client/v1/activations.proto
 protoc = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
 
-.PHONY: help serve demo test test-ray recipes lint proto check-proto check-wheel bench soak constraints
+.PHONY: help serve demo test test-ray recipes lint proto check-proto check-wheel check-release bench soak constraints
 .NOTPARALLEL:  # Two pips must not write to one environment.
 
 help:  ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 # Ray is large, and only shards need it.
 serve: .venv/installed-$(if $(findstring --shards,$(ARGS))$(if $(CONFIG),$(shell grep -s '^ *shards' "$(CONFIG)")),ray,server)
@@ -49,6 +49,9 @@ check-proto: .venv-protoc/installed  ## Fail if that code is out of date
 
 check-wheel: .venv/installed-test  ## Try the wheel without extras, on the oldest libraries that it declares
 	$(BIN)/python -m pytest tests/packaging/check_wheel.py $(ARGS)
+
+check-release: .venv/installed-test  ## Try the released client on today's server, and the other way round
+	$(BIN)/python -m pytest -ra tests/golden/check_release.py $(ARGS)
 
 bench: .venv/installed-bench .venv/installed-ray  ## Run the benchmarks, with ARGS="..."
 	$(BIN)/python -m benchmarks $(ARGS)
