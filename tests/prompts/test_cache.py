@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 from activation_client import ActivationsMissingError, GetActivationsError, load_activations
 from activation_server.checkpoints import Checkpoint, Snapshot, resolve_checkpoints
@@ -205,3 +206,22 @@ def test_an_unusable_root_or_model_name_is_refused_at_the_start(tmp_path):
         cache_in(tmp_path, models=[checkpoint("a/b"), checkpoint("a-b")])
     with pytest.raises(InputError, match="cannot name a folder"):
         cache_in(tmp_path, models=[checkpoint("..")])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_disk_that_is_full_at_the_start_costs_a_warning_and_is_used_once_it_has_room(tmp_path, caplog):
+    (tmp_path / ".activation-server").mkdir()
+    (tmp_path / ".activation-server" / "draft").symlink_to("/dev/full")  # The failed write removes the link.
+    cache = cache_in(tmp_path)
+
+    assert "No space left on device" in caplog.text
+    assert [was_computed(cache, prompt("hello")) for _ in range(2)] == [True, False]
+
+
+def test_a_lock_that_is_held_at_the_start_costs_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("activation_server.prompts.store._LOCK_SECONDS", 0)
+    with FileLock(tmp_path / ".activation-server" / "lock"):
+        cache = cache_in(tmp_path)
+        assert "cannot be used just now" in caplog.text and was_computed(cache, prompt("hello"))
+
+    assert [was_computed(cache, prompt("hello")) for _ in range(2)] == [True, False]

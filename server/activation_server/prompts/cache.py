@@ -1,6 +1,7 @@
 """Gets a prompt's raw activations from disk, or else computes and keeps them."""
 
 import contextlib
+import errno
 import io
 import json
 import logging
@@ -38,7 +39,7 @@ class Prompt:
 
 
 class PromptCache:
-    """May be used from any thread. Once it is open, a fault of the disk costs a warning and never an answer."""
+    """May be used from any thread. A full disk, or any fault once it is open, costs a warning and never an answer."""
 
     def __init__(
         self, root: Path, max_bytes: int, checkpoints: list[Checkpoint], hooks: list[str], dtype: str, center: bool
@@ -53,7 +54,10 @@ class PromptCache:
             with self._store.lock:
                 self._store.make_room(0)  # The limit may have been lowered.
         except (GetActivationsError, OSError) as error:
-            raise InputError(f"The prompt cache {str(root)!r} cannot be used: {one_line(error)}") from error
+            fault = f"The prompt cache {str(root)!r} cannot be used"
+            if not _may_pass(error):
+                raise InputError(f"{fault}: {one_line(error)}") from error
+            log.warning("%s just now: %s. Until that is mended, prompts run but are not kept.", fault, one_line(error))
 
     def get(self, prompt: Prompt, compute: Callable[[np.ndarray], torch.Tensor]) -> torch.Tensor:
         """float32 [positions, sites, d_model] on the CPU, not scaled.
@@ -109,6 +113,11 @@ class PromptCache:
                     log.warning("A prompt of %d tokens was not cached: it is larger than the cache.", len(acts))
         except (GetActivationsError, OSError) as error:  # The lock's timeout is an OSError.
             log.warning("A prompt was not cached: %s", one_line(error))
+
+
+def _may_pass(error: Exception) -> bool:
+    """A full disk or quota, or a lock that another process holds."""
+    return isinstance(error, TimeoutError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _check_folders_differ(checkpoints: list[Checkpoint]) -> None:

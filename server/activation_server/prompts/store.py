@@ -28,8 +28,7 @@ class Store:
         self._root = root
         self._max_bytes = max_bytes
         own = root / ".activation-server"
-        own.mkdir(parents=True, exist_ok=True)
-        self.lock = FileLock(own / "lock", timeout=_LOCK_SECONDS)
+        self.lock = FileLock(own / "lock", timeout=_LOCK_SECONDS)  # Taking it makes the folder.
         self._draft = own / "draft"
         self._tally = own / "bytes"
         """No less than the entries' size: it is raised before each write, and corrected when entries are counted."""
