@@ -97,7 +97,7 @@ class Roster:
                     logged_at = time.monotonic()
                     log.info("Waiting: %s", waiting.reason)
                 time.sleep(POLL_SECONDS)
-        except Exception as error:
+        except BaseException as error:
             self._failure = explain(error)
         threading.Event().wait()  # A local Ray would be killed with this thread, before it could be shut down.
 

@@ -56,7 +56,7 @@ class ShardReader:
         def work() -> None:
             try:
                 future.set_result(Held(load, path))
-            except Exception as error:
+            except BaseException as error:
                 future.set_exception(error)
 
         threading.Thread(target=work, name="replay", daemon=True).start()

@@ -27,10 +27,8 @@ class Worker:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(*arguments))
-                except (StopIteration, SystemExit) as error:  # A future can carry neither to its waiter.
-                    future.set_exception(RuntimeError(f"A job on the worker's thread raised {error!r}."))
-                except Exception as error:
-                    future.set_exception(error)
+                except BaseException as error:
+                    future.set_exception(_as_failure(error))
 
         self._jobs.put(job)
         return future
@@ -38,3 +36,12 @@ class Worker:
     def _work(self) -> None:
         while True:
             self._jobs.get()()
+
+
+def _as_failure(error: BaseException) -> Exception:
+    """Wraps what asyncio would take for an order to stop, and what `except Exception` misses, such as a Rust panic."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | concurrent.futures.CancelledError):
+        return error
+    failure = RuntimeError(f"A job on the worker's thread raised {error!r}.")
+    failure.__cause__ = error
+    return failure

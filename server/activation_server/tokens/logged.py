@@ -27,7 +27,7 @@ class LoggedSequences:
         self._changed = threading.Condition()
         self._wanted = 0
         self._closed = False
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._publish(None)
         self._thread = threading.Thread(target=self._fill, name="tokenizer", daemon=True)
         self._thread.start()
@@ -81,7 +81,7 @@ class LoggedSequences:
                     return
             try:
                 self._step()
-            except Exception as error:
+            except BaseException as error:  # A Rust panic is no Exception.
                 self._publish(error)
             else:
                 self._publish(None)
@@ -95,7 +95,7 @@ class LoggedSequences:
             self._log.append(sequences)
         self._log.commit(self._mixer.state())
 
-    def _publish(self, failure: Exception | None) -> None:
+    def _publish(self, failure: BaseException | None) -> None:
         with self._changed:
             self._length, self._failure = self._log.length, failure
             self._counts = self._mixer.counts()
