@@ -35,6 +35,16 @@ _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED: ServerError,
 }
 
+# gRPC gives a failed handshake the same status as a server that is down, so only its words tell them apart.
+_WRONG_HOST = "The server's certificate is not for this host name. Use a name that it lists"
+_TLS_FAULTS = {
+    "CERTIFICATE_VERIFY_FAILED": "The server's certificate is not trusted or has expired. Give its PEM file as tls",
+    "Hostname Verification Check failed": _WRONG_HOST,
+    "is not in peer certificate": _WRONG_HOST,  # In older releases of gRPC.
+    "Failed to create security handshaker": "The tls certificate cannot be loaded. Give a whole PEM file",
+    "WRONG_VERSION_NUMBER": "The server does not use TLS. Leave out tls, or start it with --tls-cert",
+}
+
 
 def read_token(token: str | None = None) -> str | None:
     """The given token or else $ACTIVATION_TOKEN. An empty one is none."""
@@ -54,11 +64,13 @@ class Endpoint:
         self._tls = bool(tls)
         self._authority = None if isinstance(tls, bool) or tls is None else _read_certificate(Path(tls))
         self._options: list[tuple[str, Any]] = _OPTIONS
+        self._tls_faults = _TLS_FAULTS if tls else {}
 
     def of_shard(self, address: str) -> "Endpoint":
         """Shards hold the service's own certificate, so it is checked against the host that the trainer named."""
         shard, host = copy.copy(self), self.address.rpartition(":")[0]
         shard.address = host + address if address.startswith(":") else address
+        shard._tls_faults = {}  # Something else may have taken the port of a shard that has moved.
         if self._tls:
             shard._options = [*_OPTIONS, ("grpc.ssl_target_name_override", host.rpartition("/")[2].strip("[]"))]
         return shard
@@ -97,6 +109,9 @@ class Endpoint:
         """Why a call is worth making again. Raises the typed error if it is not."""
         if refusal := _REFUSALS.get(error.code()):
             raise refusal(f"{self.address}: {error.details()}") from None
+        for words, fault in self._tls_faults.items():
+            if words in (error.details() or ""):
+                raise RequestError(f"{self.address}: {fault}. ({error.details()})") from None
         hint = "" if self._tls else "; if it uses TLS, pass tls"
         return f"the server cannot be reached ({error.details()}){hint}"
 

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from activation_client import AuthenticationError, StreamTimeoutError
+from activation_client import AuthenticationError, RequestError, StreamTimeoutError
 from activation_server.errors import InputError
 from activation_server.serving import access
 from tests.serving.calls import SERVING, channel_to, health
@@ -54,15 +54,27 @@ def test_every_call_but_health_needs_the_token_which_is_never_shown(serve, conne
     assert TOKEN[:-1] not in "".join(shown)
 
 
-def test_tls_serves_only_those_who_trust_its_certificate(serve, connect, launch, tmp_path):
+def test_tls_serves_only_those_who_trust_its_certificate(serve, endless, connect, launch, tmp_path):
     (certificate, key), (stranger, _) = write_certificate(tmp_path / "own"), write_certificate(tmp_path / "other")
-    address = f"localhost:{serve('--tls-cert', certificate, '--tls-key', key).ready().port}"
+    (tmp_path / "cut.pem").write_bytes(certificate.read_bytes()[:100])
+    port = serve("--tls-cert", certificate, "--tls-key", key).ready().port
+    address = f"localhost:{port}"
     status = launch("status", address, "--tls", certificate)
 
     assert len(connect(address, tls=certificate).next()) == 8 and status.wait() == 0
-    for tls, words in [(False, "if it uses TLS, pass tls"), (stranger, "cannot be reached")]:
-        with pytest.raises(StreamTimeoutError, match=words):
-            _ = connect(address, tls=tls, timeout=1).info
+    with pytest.raises(StreamTimeoutError, match="if it uses TLS, pass tls"):
+        _ = connect(address, timeout=1).info
+    for target, tls, words in [
+        (address, stranger, "not trusted"),
+        (address, True, "not trusted"),
+        (address, tmp_path / "cut.pem", "cannot be loaded"),
+        (f"127.0.0.1:{port}", certificate, "not for this host name"),
+        (endless.address, certificate, "does not use TLS"),
+    ]:
+        client = connect(target, tls=tls)
+        for call in (client.next, lambda client=client: client.info):
+            with pytest.raises(RequestError, match=words):
+                call()
 
 
 def test_tls_files_that_do_not_go_together_are_refused(tmp_path):
