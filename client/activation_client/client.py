@@ -16,7 +16,7 @@ from activation_client import forks, ring
 from activation_client.endpoint import Endpoint
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, describe, pick_sites
-from activation_client.landing import Arrival, landing_for, resolve_device
+from activation_client.landing import Arrival, landing_for, resolve_device, to_device
 from activation_client.lookups import Prompt, PromptActivations, TracedSequence, prompt_request, raw_activations
 from activation_client.options import subscription, whole_number
 from activation_client.patience import log
@@ -126,7 +126,7 @@ class BufferClient:
         acts, header = self._activations(arrival), arrival.header
         columns = [(header.token_ids, "<i4"), (header.sequences, "<i8"), (header.positions, "<i4")]
         labels = torch.from_numpy(np.stack([np.frombuffer(data, layout) for data, layout in columns]))
-        batch = Batch(acts, *labels.to(acts.device, non_blocking=True))
+        batch = Batch(acts, *to_device(labels, acts.device))
         self._advance(arrival, waited)
         return batch
 
@@ -248,14 +248,17 @@ class BufferClient:
         self._device = resolve_device(self._device)
         rows_wanted = None if self._max_rows is None else self._max_rows - self._state.rows
         forks.before_channel()
-        self._reader = Reader(self._endpoint, subscribe, self._state.shard_rows, landing_for(self._device), rows_wanted)
-        self._stop_reader = weakref.finalize(self, self._reader.stop)  # Also runs at exit.
-        return self._reader
+        reader = Reader(self._endpoint, subscribe, self._state.shard_rows, landing_for(self._device), rows_wanted)
+        # In this order, wherever Ctrl-C lands, a thread that runs can be stopped and `_reader` is one that runs.
+        self._stop_reader = weakref.finalize(self, reader.stop)  # Also runs at exit.
+        reader.start()
+        self._reader = reader
+        return reader
 
     def _restart_at(self, state: State) -> None:
+        self._reader, self._state = None, state
         if self._stop_reader:
             self._stop_reader()
-        self._reader, self._state = None, state
 
     def _activations(self, arrival: Arrival) -> torch.Tensor:
         acts = arrival.payload().view(torch.bfloat16).view(arrival.header.rows, -1, arrival.info.d_model)
@@ -263,7 +266,7 @@ class BufferClient:
         if not self._normalize:
             factors = torch.tensor(list(arrival.info.identity.factors), dtype=torch.float32, device="cpu")
             factors = factors[pick_sites(len(factors), list(self._subscribe.sites)), None]
-            acts = acts / factors.to(self._device, non_blocking=True)
+            acts = acts / to_device(factors, acts.device)
         acts = acts.to(self._dtype)
         return acts[:, 0] if self._one_site else acts
 

@@ -49,6 +49,11 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
         raise RequestError(f"device {device!r} cannot be used: {error}") from error
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only CUDA has read an unpinned tensor when a `non_blocking` copy returns. MPS may read it after it is freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 class HostLanding:
     """Reuses the memory of batches that the trainer has let go of: faulting in new pages costs more than the copy."""
 

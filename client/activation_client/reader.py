@@ -28,6 +28,7 @@ class Reader:
     ) -> None:
         self._endpoint = endpoint
         self._subscribe, self._shard_rows = subscribe, shard_rows  # They move on as batches arrive.
+        self._subscribe.client_id = secrets.token_bytes(16)
         self._landing = landing
         self._rows_wanted = rows_wanted
 
@@ -45,6 +46,9 @@ class Reader:
         self._gathering: Gathering | None = None
 
         self._thread = threading.Thread(target=self._run, name="activation-client", daemon=True)
+
+    def start(self) -> None:
+        """`stop` works before, during and after this."""
         self._thread.start()
 
     def peek(self, timeout: float) -> Arrival:
@@ -81,7 +85,7 @@ class Reader:
             self._outcome = self._outcome or ActivationError("The client was closed.")
             self._cancel()
             self._changed.notify_all()
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(2)  # A daemon thread that is inside torch when the interpreter exits aborts it.
 
     def _cancel(self) -> None:
@@ -98,7 +102,7 @@ class Reader:
                 finally:
                     self._disconnect()
                 self._stopped.wait(RETRY_SECONDS)
-        except Exception as error:
+        except BaseException as error:
             outcome = error if isinstance(error, ActivationError) else ActivationError(f"Prefetch failed: {error!r}")
             if outcome is not error:
                 outcome.__cause__ = error

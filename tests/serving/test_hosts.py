@@ -4,10 +4,12 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from activation_client import ActivationError, BufferClient, RequestError
 from tests.servers import eventually
@@ -100,6 +102,45 @@ def test_a_batch_that_was_interrupted_is_offered_again(endless, connect, monkeyp
         client.next()
 
     assert numbers(found + batches(client, 2)) == list(range(32))
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_ctrl_c_while_the_reader_starts_leaves_no_thread_behind(endless, connect, monkeypatch, has_started):
+    start, readers = threading.Thread.start, []
+
+    def interrupted_start(thread):
+        if thread.name != "activation-client":
+            return start(thread)
+        readers.append(thread)
+        if has_started:
+            start(thread)
+        raise KeyboardInterrupt
+
+    closed, resumed = (connect(endless.address, start="beginning") for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted_start)
+        for client in (closed, resumed):
+            with pytest.raises(KeyboardInterrupt):
+                client.next()
+    closed.close()
+
+    assert numbers(batches(resumed, 2)) == list(range(16))
+    eventually(lambda: len(readers) == 2 and not any(reader.is_alive() for reader in readers), 30)
+
+
+def test_copies_to_a_device_other_than_cuda_block(endless, connect):
+    copies = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if function is torch.Tensor.to and torch.device("meta") in arguments[1:]:
+                copies.append((options or {}).get("non_blocking", False))
+            return function(*arguments, **options or {})
+
+    with Watch():
+        connect(endless.address, device="meta", normalize=False).next_batch()
+
+    assert copies == [False] * 3  # The activations, the factors and the labels.
 
 
 def test_dataloader_workers_that_would_repeat_rows_are_refused(endless, connect, monkeypatch):
