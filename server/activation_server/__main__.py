@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from activation_server.errors import InputError
+from activation_server.errors import InputError, printable
 from activation_server.logs import log, log_to_stderr
 
 
@@ -41,7 +41,7 @@ def _run(arguments: argparse.Namespace) -> int:
         with logging_redirect_tqdm([log]):
             importlib.import_module(f"activation_server.commands.{arguments.command}").run(arguments)
     except (InputError, ActivationError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except Exception:
         log.exception("Stopped by an unexpected error")

@@ -10,6 +10,11 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
+def printable(text: str) -> str:
+    """With control characters escaped, so that a path or a name can neither forge a line nor drive a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
 def explain(error: BaseException) -> str:
     """What someone in another process is told."""
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {one_line(error)}"

@@ -22,6 +22,7 @@ from tests.streams import batches
 
 SERVICE = "activation_client.v1.ActivationService"
 ODD_NAME = '[red]a[/b] :smile: \x1b[2J\n"\\ \u202eé'
+ESCAPED_NAME = r'[red]a[/b] :smile: \x1b[2J\n"\ \u202eé'
 
 
 def read_on(client):
@@ -62,8 +63,22 @@ def test_metrics_count_rows_and_keep_names_as_text(serve, connect):
     expected = {"ready": 1, "trainers": 1, "harvested_rows_total": 512, "sent_rows_total": 72}
     expected |= {"trainer_position_rows": 72, "trainer_lag_rows": 512 - 72}
     assert {name: samples[name].value for name in expected} == expected
-    assert samples["trainer_lag_rows"].labels["name"] == ODD_NAME
+    assert samples["trainer_lag_rows"].labels["name"] == ESCAPED_NAME
     assert "\x1b[2J" not in server.stderr
+
+
+def test_control_characters_in_a_path_are_escaped_in_the_log_and_in_errors(serve, tmp_path):
+    raw, escaped = "\x1b[2J\nforged", r"\x1b[2J\nforged"
+    first = serve(state_dir=tmp_path / raw).ready()
+    [factors] = (tmp_path / raw).glob("factors/*.json")
+    factors.write_text("damaged")
+    second = serve(state_dir=tmp_path / raw)
+
+    assert second.wait() == 1
+    assert all(escaped in line for line in second.stderr.splitlines() if "forged" in line)
+    assert re.search(f"INFO .*{re.escape(escaped)}", second.stderr)
+    assert re.search(f"error: .*{re.escape(escaped)}", second.stderr)
+    assert "\x1b[2J" not in first.stderr + second.stderr
 
 
 def test_status_shows_each_trainers_place_and_its_name_as_plain_text(numbered, connect, launch):
@@ -74,7 +89,7 @@ def test_status_shows_each_trainers_place_and_its_name_as_plain_text(numbered, c
     plain, as_json = launch("status", address), launch("status", address, "--json")
     assert (plain.wait(), as_json.wait()) == (0, 0)
 
-    assert re.search(re.escape(r'[red]a[/b] :smile: \x1b[2J\n"\ \u202eé') + r" +0 +1,800 +200 ", plain.stdout)
+    assert re.search(re.escape(ESCAPED_NAME) + r" +0 +1,800 +200 ", plain.stdout)
     assert "\x1b" not in plain.stdout and r"from a path \udcff" in plain.stdout
     assert re.search(r"buffer 100% full, window of rows 1,600 to 2,000 .*trainers: 2", plain.stdout)
     assert re.search(r"dropped +3 outlier rows", plain.stdout) and re.search(r"memory +host \d", plain.stdout)

@@ -47,13 +47,9 @@ def bind(server: grpc.aio.Server, access: Access) -> int:
     except (OSError, RuntimeError) as error:
         raise InputError(f"Cannot listen on {address}: {error}. Choose another --host or --port.") from error
     if not access.token and not access.is_loopback:
-        log.warning(
-            "\n%s\nNO TOKEN: anyone who can reach %s can read the stream and its data, and slow it.\n"
-            "Set ACTIVATION_TOKEN here and for the trainers.\n%s",
-            "!" * 80,
-            access.address(port),
-            "!" * 80,
-        )
+        danger = f"NO TOKEN: anyone who can reach {access.address(port)} can read the stream and its data, and slow it."
+        for line in ("!" * 80, danger, "Set ACTIVATION_TOKEN here and for the trainers.", "!" * 80):
+            log.warning(line)
     return port
 
 

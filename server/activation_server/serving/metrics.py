@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.errors import InputError
+from activation_server.errors import InputError, printable
 
 
 def serve_metrics(host: str, port: int, get_status: Callable[[], pb.GetStatusResponse]) -> int:
@@ -54,5 +54,5 @@ def _metric(
 ) -> Metric:
     metric = family(f"activation_server_{name}", help, labels=labels)
     for label_values, value in values.items():
-        metric.add_metric(label_values, float(value))
+        metric.add_metric([printable(label) for label in label_values], float(value))
     return metric
