@@ -8,13 +8,14 @@ import sys
 import numpy as np
 
 from activation_client import wire
+from activation_client.patience import log
 from activation_client.v1 import activations_pb2 as pb
 
 AVAILABLE = sys.platform == "linux"
 
 
 def attach(offer: pb.RingOffer, slots: int) -> np.ndarray | None:
-    """uint8 [slots, bytes of a batch], or None if the server is on another host or in another network namespace."""
+    """uint8 [slots, bytes of a batch], or None if it cannot be had."""
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
             link.settimeout(5)
@@ -22,11 +23,14 @@ def attach(offer: pb.RingOffer, slots: int) -> np.ndarray | None:
             link.sendall(offer.secret)
             _, descriptors, _, _ = socket.recv_fds(link, 1, 1)
         if not descriptors:
-            return None
+            raise OSError("the server sent no file, or this process has too many open")
         try:
             memory = mmap.mmap(descriptors[0], 0, prot=mmap.PROT_READ)
         finally:
             os.close(descriptors[0])
-    except OSError:
+    except ConnectionRefusedError:  # The server is on another host, or in another network namespace.
+        return None
+    except OSError as error:
+        log.warning("Batches will come over gRPC, because shared memory failed: %s", error)
         return None
     return np.frombuffer(memory, np.uint8).reshape(slots, -1)

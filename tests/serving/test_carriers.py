@@ -1,7 +1,9 @@
 """The two ways that a payload travels: chunks over gRPC, and a ring of shared memory."""
 
+import contextlib
 import os
 import re
+import resource
 import socket
 from pathlib import Path
 
@@ -16,13 +18,14 @@ from activation_client import ring, wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.serving import slabs
 from tests.servers import eventually
-from tests.serving.calls import channel_to, credit, first, stream, subscribe, trainer
-from tests.serving.numbered import labels_of, numbers, values
+from tests.serving.calls import channel_to, credit, first, status, stream, subscribe, trainer
+from tests.serving.numbered import Numbered, labels_of, numbers, serve_numbered, values
 from tests.serving.relay import Relay
 from tests.serving.trainers import print_rows, printed_rows
 from tests.streams import batches
 
 needs_rings = pytest.mark.skipif(not ring.AVAILABLE, reason="rings are for Linux")
+FIRST_PAYLOAD = values(range(8)).view(torch.uint8).numpy().tobytes()
 
 
 def rings_in(pid):
@@ -86,7 +89,44 @@ def test_a_trainer_that_cannot_reach_the_ring_gets_chunks(numbered, connect, mon
 
     assert numbers(batches(connect(server.address, name="remote"), 20)) == list(range(160))
     assert not trainer(server.address, "remote").shared_memory
+    assert "Trainer 'remote' gets batches over gRPC and not shared memory: it did not reach" in server.stderr
     eventually(lambda: not rings_in(server.pid))
+
+
+def serve_with_few_files(stream):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
+    serve_numbered(stream)
+
+
+@needs_rings
+def test_256_trainers_that_start_together_keep_their_rings_under_a_limit_of_1024_files(spawn):
+    server = spawn(serve_with_few_files, Numbered()).ready()
+    with contextlib.ExitStack() as stack:
+        request = subscribe(start=pb.Position(), wants_ring=True)
+        channels = [stack.enter_context(channel_to(server.address)) for _ in range(256)]
+        opened = [stack.enter_context(stream(channel, request)) for channel in channels]
+        offers = [first(responses, "started") for responses, _ in opened]  # All are on offer at once.
+        assert all(started.HasField("ring") for started in offers)
+        for (responses, send), started in zip(opened, offers, strict=True):
+            slots = ring.attach(started.ring, started.prefetch)
+            send(pb.StreamRequest(ring_attached=pb.RingAttached()))
+            send(credit(1))
+            assert slots[first(responses, "header").ring_slot].tobytes() == FIRST_PAYLOAD
+
+        assert [each.shared_memory for each in status(server.address).trainers] == [True] * 256
+
+
+def serve_without_memory_files(stream):
+    os.memfd_create = lambda *arguments: os.open("/", os.O_WRONLY)
+    serve_numbered(stream)
+
+
+@needs_rings
+def test_a_ring_that_cannot_be_made_is_logged_at_both_ends(spawn, connect, caplog):
+    server = spawn(serve_without_memory_files, Numbered())
+
+    assert numbers(batches(connect(server.address), 20)) == list(range(160))
+    assert re.search(r"WARNING.*not shared memory: \[Errno", server.stderr) and "shared memory failed" in caplog.text
 
 
 @needs_rings

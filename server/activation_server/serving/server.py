@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import logging
+import resource
 import signal
 from collections.abc import Callable
 
@@ -53,6 +54,7 @@ async def listen(
 ) -> None:
     """Both callbacks are given the port, and `bound` also the means to stop."""
     _keep_freed_memory()
+    _allow_more_open_files()
     earlier_tasks, checks = asyncio.all_tasks(), health.aio.HealthServicer()
     server = grpc.aio.server(options=_OPTIONS, interceptors=[TokenCheck(access.token)] if access.token else [])
     server.add_generic_rpc_handlers([service.handler()])
@@ -92,6 +94,13 @@ def _start_metrics(service: Service, access: Access, port: int) -> None:
     loop = asyncio.get_running_loop()
     port = serve_metrics(access.host, port, lambda: asyncio.run_coroutine_threadsafe(service.status(), loop).result(10))
     log.info("Metrics are at http://%s/metrics", access.address(port))
+
+
+def _allow_more_open_files() -> None:
+    """The usual soft limit of 1,024 is there for programs that call select(), which this one does not."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _keep_freed_memory() -> None:

@@ -1,8 +1,8 @@
 """One trainer's call, from its subscription on: what every kind has in common."""
 
 import asyncio
-import contextlib
 import itertools
+import logging
 import time
 import traceback
 from abc import ABC, abstractmethod
@@ -13,11 +13,14 @@ import numpy as np
 
 from activation_client.ring import AVAILABLE as RINGS_AVAILABLE
 from activation_client.v1 import activations_pb2 as pb
+from activation_server.errors import printable
 from activation_server.serving.feed import Feed
 from activation_server.serving.meters import Meter
 from activation_server.serving.requests import Subscription, parse
 from activation_server.serving.ring import Ring
 from activation_server.serving.slabs import Piece, chunks, copy_parts
+
+log = logging.getLogger(__name__)
 
 _PREFETCH_BYTES = 128 << 20
 _WORTH_A_THREAD_BYTES = 1 << 20
@@ -59,18 +62,37 @@ class Session(ABC):
 
     @property
     def ring_bytes(self) -> int:
-        return self._ring.slots.size if self._ring else 0
+        return self._ring.n_bytes if self._ring else 0
 
     async def run(self, info: pb.Info, ring_room: int) -> None:
-        ring_fits = self._prefetch * self.subscription.batch_bytes <= ring_room
-        if self.subscription.wants_ring and RINGS_AVAILABLE and ring_fits:
-            with contextlib.suppress(OSError):  # A sandbox may forbid it. Chunks always work.
-                self._ring = Ring(self._prefetch, self.subscription.batch_bytes)
+        if self.subscription.wants_ring and RINGS_AVAILABLE:
+            self._offer_ring(ring_room)
         try:
             await self._write(started=self._started(info))
             await race(self._listen(), self._answer())
         finally:
             self._drop_ring()
+
+    def _offer_ring(self, room: int) -> None:
+        if self._prefetch * self.subscription.batch_bytes > room:
+            self._log_no_ring(logging.WARNING, "the allowance for rings is used up. A smaller batch_size may fit")
+            return
+        try:
+            self._ring = Ring(self._prefetch, self.subscription.batch_bytes)
+        except OSError as error:  # Too many open files, or a sandbox that forbids it. Chunks always work.
+            self._log_no_ring(logging.WARNING, error)
+
+    def _withdraw_ring(self, ring: Ring) -> None:
+        """The trainer has asked for rows without it."""
+        if ring.failure or ring.handed_over:
+            self._log_no_ring(logging.WARNING, ring.failure or "it could not map the ring, and its own log says why")
+        else:
+            level = logging.DEBUG if self.subscription.is_validation else logging.INFO
+            self._log_no_ring(level, "it did not reach the ring, as from another host or network namespace")
+        self._drop_ring()
+
+    def _log_no_ring(self, level: int, cause: object) -> None:
+        log.log(level, "Trainer %r gets batches over gRPC and not shared memory: %s.", self.subscription.name, cause)
 
     def _drop_ring(self) -> None:
         if self._ring:
@@ -85,8 +107,8 @@ class Session(ABC):
                 continue
             self._hear(request)
             self._has_asked = True
-            if not self.uses_ring:
-                self._drop_ring()
+            if self._ring and not self.uses_ring:
+                self._withdraw_ring(self._ring)
             self._heard.set()
         self._trainer_is_done = True
         self._heard.set()
@@ -129,7 +151,7 @@ class Session(ABC):
         self._server_rows.add(len(labels))
 
     async def _say_waiting(self, reason: str, healthy: bool) -> None:
-        await self._write(waiting=pb.Waiting(reason=reason, healthy=healthy))
+        await self._write(waiting=pb.Waiting(reason=printable(reason), healthy=healthy))
 
     async def _write(self, **kind: Any) -> None:
         async with self._writing:
