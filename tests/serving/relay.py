@@ -18,6 +18,7 @@ class Relay:
         self._bytes_per_second = bytes_per_second
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
+        self._left_open = []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -26,7 +27,13 @@ class Relay:
 
     def __exit__(self, *exception):
         self.flowing.set()
-        _close(self._sockets)
+        close_all(self._sockets)
+
+    def cut_unnoticed(self):
+        """Ends the trainers' connections, and leaves the server's ends of them open. Returns those."""
+        trainers, self._left_open = self._sockets[1::2], self._sockets[2::2]
+        close_all(trainers)
+        return self._left_open
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -51,10 +58,10 @@ class Relay:
                     if self._bytes_per_second:
                         time.sleep(len(data) / self._bytes_per_second)
                 sink.sendall(data)
-        _close([source, sink])
+        close_all([end for end in (source, sink) if end not in self._left_open])
 
 
-def _close(sockets):
+def close_all(sockets):
     for each in sockets:
         with contextlib.suppress(OSError):
             each.shutdown(socket.SHUT_RDWR)

@@ -1,6 +1,7 @@
 """Requests that are wrong or too large, each made beside a trainer that must not notice."""
 
 import contextlib
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -9,13 +10,15 @@ import torch
 from activation_client import RequestError
 from activation_client.v1 import activations_pb2 as pb
 from activation_client.v1.activations_pb2_grpc import ActivationServiceStub
+from activation_server.serving import calls
 from tests.servers import eventually
 from tests.serving.calls import channel_to, credit, first, status, stream, subscribe
-from tests.serving.numbered import Numbered, numbers, serve_impatiently, values
+from tests.serving.numbered import Numbered, numbers, serve_impatiently, serve_numbered, values
+from tests.serving.relay import Relay, close_all
 from tests.streams import batches
 
 INVALID, EXHAUSTED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED
-MISMATCH = grpc.StatusCode.FAILED_PRECONDITION
+MISMATCH, UNAVAILABLE = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAVAILABLE
 IDENTITY = pb.Identity(fingerprint={"seed": "49"}, factors=[1.0, 1.0])
 ATTACHED = pb.StreamRequest(ring_attached=pb.RingAttached())
 
@@ -108,10 +111,35 @@ def test_the_257th_trainer_is_refused_until_another_leaves(numbered, connect):
         assert numbers(batches(client, 1)) == list(range(8))
 
 
+def serve_one_trainer(stream):
+    calls.MAX_TRAINERS = 1
+    serve_numbered(stream)
+
+
+@pytest.mark.parametrize("has_id", [True, False])
+def test_a_trainer_whose_link_is_cut_at_the_limit_reconnects(spawn, connect, background, monkeypatch, caplog, has_id):
+    monkeypatch.setattr("activation_client.patience._FIRST_LOG_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.patience._LOG_EVERY_SECONDS", 0.0)
+    if not has_id:
+        monkeypatch.setattr("activation_client.reader.secrets", SimpleNamespace(token_bytes=lambda size: b""))
+    with Relay(spawn(serve_one_trainer, Numbered()).ready().port) as relay:
+        client = connect(relay.address)
+        found = batches(client, 2)
+        dead_ends = relay.cut_unnoticed()
+        later = background(batches, client, 20)
+        if not has_id:
+            eventually(lambda: "limit of 1 trainers" in caplog.text or later.done())
+            close_all(dead_ends)  # As keepalive does, 20 s later.
+
+        assert numbers(found + later.result()) == list(range(22 * 8))
+        assert ("limit of 1 trainers" in caplog.text) != has_id
+
+
 def test_batches_and_rings_have_one_allowance_for_all_trainers(numbered):
     # Rows of 32 KiB. Nobody gives credit, so none of this memory is touched.
     gib = 32_768
-    with channel_to(numbered(d_model=8192).ready().address) as channel:
+    server = numbered(d_model=8192).ready()
+    with channel_to(server.address) as channel:
         too_large = refusal_of(channel, subscribe(batch_size=2 * gib + 1))
         with (
             stream(channel, subscribe(batch_size=2 * gib, wants_ring=True)) as (one, _),
@@ -122,7 +150,24 @@ def test_batches_and_rings_have_one_allowance_for_all_trainers(numbered):
 
     assert too_large.code() == INVALID and f"limit is {2 << 30}" in too_large.details()
     assert too_many.code() == EXHAUSTED and f"limit is {4 << 30}" in too_many.details()
-    assert sum(rings) <= 1
+    assert sum(rings) <= 1 and "the allowance for rings is used up" in server.stderr
+
+
+def test_a_call_replaces_the_one_with_its_client_id_and_gets_its_memory(numbered):
+    half = {"batch_size": 65_536}  # Of the allowance.
+    with (
+        channel_to(numbered(d_model=8192).ready().address) as channel,
+        stream(channel, subscribe(name="no id", **half)) as (other, _),
+        stream(channel, subscribe(name="a", client_id=b"a", **half)) as (earlier, _),
+    ):
+        first(other, "started"), first(earlier, "started")
+        with stream(channel, subscribe(name="a", client_id=b"a", **half)) as (later, _):
+            first(later, "started")
+            with pytest.raises(grpc.RpcError, match="has replaced this one"):
+                list(earlier)
+            newcomers = [subscribe(name="a", client_id=b"b"), subscribe(name="new"), subscribe(name="no id")]
+
+            assert [refusal_of(channel, each).code() for each in newcomers] == [EXHAUSTED, EXHAUSTED, UNAVAILABLE]
 
 
 def test_a_stock_stub_gets_exactly_the_batches_it_gave_credit_for(endless):

@@ -4,13 +4,14 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from activation_client import wire
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.errors import InputError
+from activation_server.errors import InputError, printable
 from activation_server.serving.requests import MAX_TRAINERS, SUBSCRIBE_SECONDS, Refusal, parse
 
 log = logging.getLogger(__name__)
@@ -25,12 +26,28 @@ LOOKUPS: dict[str, tuple[Any, Any]] = {
 _MAX_DETAILS_BYTES = 2000  # Percent-encoding can triple it, and gRPC drops trailers past 8 KiB.
 
 
+class NoRoom(Refusal):
+    """A trainer would pass a limit that all trainers share."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """A call that counts towards `MAX_TRAINERS`."""
+
+    name: str
+    call: asyncio.Task[Any]
+
+
 class Service(ABC):
     def __init__(self) -> None:
         self.has_had_callers = False
         self._failure: str | None = None
         self._calls: set[asyncio.Task[Any]] = set()
-        self._n_streams = 0
+        self._streams: dict[object, _Stream] = {}
+        """By `client_id`, or by the call itself if it gave none."""
 
     @abstractmethod
     async def run(self, announce: Callable[[], Awaitable[None]]) -> None:
@@ -79,9 +96,10 @@ class Service(ABC):
         except Refusal as refusal:
             code, details = refusal.code, str(refusal)
         except asyncio.CancelledError:
-            if not self._failure or context.done():
+            if context.done() or _this_task().cancelling():
                 raise
-            code, details = grpc.StatusCode.ABORTED, self._failure
+            code = grpc.StatusCode.ABORTED if self._failure else grpc.StatusCode.UNAVAILABLE
+            details = self._failure or "A later call with the same client_id has replaced this one."
         except grpc.aio.BaseError:  # The trainer went away during a write.
             code, details = grpc.StatusCode.UNAVAILABLE, "The connection broke."
         except InputError as error:
@@ -92,20 +110,44 @@ class Service(ABC):
         finally:
             self._calls.discard(call)
         if not context.done():
-            await context.abort(code, details.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
+            await context.abort(code, printable(details).encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
 
     async def _get_status(self, message: bytes) -> bytes:
         parse(message, pb.GetStatusRequest)
         return (await self.status()).SerializeToString()
 
     async def _admit(self, context: Any) -> None:
-        if self._n_streams >= MAX_TRAINERS:
-            raise Refusal(f"The server has its limit of {MAX_TRAINERS} trainers.", grpc.StatusCode.RESOURCE_EXHAUSTED)
-        self._n_streams += 1
+        request = await _read_subscription(context)
         try:
-            await self.stream(await _read_subscription(context), context)
+            await self._take_place(request, context)
+        except NoRoom as refusal:
+            # With no id, a namesake may be this client's own dead call, which keepalive will soon end.
+            if not request.client_id and request.name and any(request.name == s.name for s in self._streams.values()):
+                refusal.code = grpc.StatusCode.UNAVAILABLE
+            raise
+
+    async def _take_place(self, request: pb.Subscribe, context: Any) -> None:
+        """A client that reconnects takes over from its earlier call, which may not yet be known to be dead."""
+        own = _Stream(request.name, _this_task())
+        key = request.client_id or own.call
+        earlier = self._streams.get(key)
+        if not earlier and len(self._streams) >= MAX_TRAINERS:
+            raise NoRoom(f"The server has its limit of {MAX_TRAINERS} trainers.")
+        self._streams[key] = own
+        try:
+            if earlier:
+                earlier.call.cancel()
+                await asyncio.wait([earlier.call])
+            await self.stream(request, context)
         finally:
-            self._n_streams -= 1
+            if self._streams.get(key) is own:
+                del self._streams[key]
+
+
+def _this_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task
 
 
 async def _read_subscription(context: Any) -> pb.Subscribe:

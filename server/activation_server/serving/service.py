@@ -8,18 +8,15 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import grpc
-
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.serving.batch_session import BatchSession
-from activation_server.serving.calls import LOOKUPS, Service
+from activation_server.serving.calls import LOOKUPS, NoRoom, Service
 from activation_server.serving.feed import HEARTBEAT_SECONDS, Feed
 from activation_server.serving.lookups import Lookups
 from activation_server.serving.meters import Meter
 from activation_server.serving.opening import Opener
 from activation_server.serving.pump import Pump, harvest_validation, wait_at_most
 from activation_server.serving.requests import (
-    Refusal,
     Subscription,
     allowance_bytes,
     check_identity,
@@ -111,10 +108,9 @@ class StreamService(Service):
         # A batch keeps its rows' slabs alive, with every site, however few were asked for.
         rows = subscription.batch_size + sum(session.subscription.batch_size for session in self._sessions)
         if (needed := rows * description.row_bytes) > allowance:
-            raise Refusal(
+            raise NoRoom(
                 f"One batch for each trainer would take {needed} bytes, and the limit is {allowance}. "
-                "Ask for a smaller batch_size.",
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                "Ask for a smaller batch_size."
             )
         return allowance - sum(session.ring_bytes for session in self._sessions)
 
