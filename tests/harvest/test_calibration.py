@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from activation_server.errors import InputError
-from activation_server.harvest.calibration import estimate
+from activation_server.harvest.calibration import Calibration, estimate
+from activation_server.harvest.saved_calibration import load_or_estimate
 from tests import tiny
 from tests.streams import read_rows, stream_of
 
@@ -108,3 +109,18 @@ def test_a_restart_reads_the_estimate_saved_in_format_1(settings, tmp_path):
     saved.write_text('{"format": 1, "mean_no')
     with pytest.raises(InputError, match=r"is damaged.*Delete it"):
         stream_of(settings)
+
+
+def test_no_flipped_bit_in_the_factors_file_changes_a_factor_unnoticed(tmp_path):
+    path = tmp_path / "factors.json"
+    true = Calibration([5.625, 0.1], [56.25, 1e-07], [[0.5], [-1.0]], [[2.0], [3.0]], [[0, 1]])
+    load_or_estimate(path, lambda: true)
+    content = path.read_bytes()
+    assert load_or_estimate(path, pytest.fail) == true
+
+    for bit in range(8 * len(content)):
+        path.write_bytes((int.from_bytes(content) ^ 1 << bit).to_bytes(len(content)))
+        try:
+            assert load_or_estimate(path, pytest.fail) == true  # 1e-07 is also 1E-07.
+        except InputError as error:
+            assert str(path) in str(error)

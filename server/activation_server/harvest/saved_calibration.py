@@ -8,12 +8,14 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from activation_server.digests import digest_json
 from activation_server.errors import InputError
 from activation_server.harvest.calibration import Calibration
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same without the checksum."""
 
 
 def prepare_folder(path: Path) -> None:
@@ -31,10 +33,11 @@ def load_or_estimate(path: Path, estimate: Callable[[], Calibration]) -> Calibra
         log.info("Using the norm estimate saved in %s", path)
         return _load(path)
     calibration = estimate()
+    fields = asdict(calibration)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("w") as file:
-            json.dump({"format": FORMAT, **asdict(calibration)}, file)
+            json.dump({"format": FORMAT, "checksum": digest_json(fields), **fields}, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -47,8 +50,10 @@ def load_or_estimate(path: Path, estimate: Callable[[], Calibration]) -> Calibra
 def _load(path: Path) -> Calibration:
     try:
         saved = json.loads(path.read_bytes())
-        if (found := saved.pop("format")) != FORMAT:
-            raise InputError(f"{path} has format {found}, and this version reads {FORMAT}. Upgrade, or delete it.")
+        if (found := saved.pop("format")) not in (1, FORMAT):
+            raise InputError(f"{path} has format {found}, and this version reads 1 to {FORMAT}. Upgrade, or delete it.")
+        if found > 1 and saved.pop("checksum") != digest_json(saved):
+            raise ValueError("its checksum does not match")
         return Calibration(**saved)
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Delete it, and the norms are estimated again.") from error
