@@ -6,23 +6,22 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from activation_server.local_file import LocalFile
+
 _BLOCK_BYTES = 64 << 10
 _BLOCKS = 256
 
 
-def digest_files(paths: Iterable[Path]) -> str:
+def digest_files(files: Iterable[LocalFile]) -> str:
     """Identifies files, in the order given, by size and content: all of it up to 16 MiB, else 256 spread blocks."""
     digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(size.to_bytes(8, "little"))
-        with path.open("rb") as file:
-            if size <= _BLOCKS * _BLOCK_BYTES:
-                digest.update(file.read())
-                continue
-            for block in range(_BLOCKS):
-                file.seek(block * (size - _BLOCK_BYTES) // (_BLOCKS - 1))
-                digest.update(file.read(_BLOCK_BYTES))
+    for file in files:
+        digest.update(file.size.to_bytes(8, "little"))
+        if file.size <= _BLOCKS * _BLOCK_BYTES:
+            digest.update(file.read(0, file.size))
+        else:
+            offsets = [block * (file.size - _BLOCK_BYTES) // (_BLOCKS - 1) for block in range(_BLOCKS)]
+            digest.update(file.gather(offsets, _BLOCK_BYTES))
     return digest.hexdigest()[:24]
 
 

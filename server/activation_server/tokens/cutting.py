@@ -8,7 +8,7 @@ import numpy as np
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
-from activation_server.tokens.documents import Document
+from activation_server.tokens.documents import MAX_CHARACTERS, Document, too_long
 from activation_server.tokens.sequence import TokenSequence
 from activation_server.tokens.vocabulary import Vocabulary
 
@@ -177,4 +177,6 @@ class Cutter:
                 self._first_rejection = f"The {document.where} was skipped: {error}"
                 logger.warning("%s Others like it are only counted.", self._first_rejection)
             return None
+        if len(text) > MAX_CHARACTERS:  # A conversation's length is known only now.
+            raise too_long(document.where)
         return text

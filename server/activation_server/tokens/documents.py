@@ -11,6 +11,8 @@ import numpy as np
 from activation_server.errors import InputError
 
 ATTENTION_COLUMN = "attention_mask"
+MAX_CHARACTERS = 32_000_000
+"""In one document. A tokenizer takes over 100 bytes of memory for each, and a text cut in two may give other ids."""
 _LIST_COLUMNS = ("input_ids", "tokens", "token_ids", "messages", "conversation", "conversations")
 _USUAL_COLUMNS = ("text", "content", *_LIST_COLUMNS)
 
@@ -84,6 +86,8 @@ def make_document(value: object, column: str, where: str, attention: object = No
     if isinstance(value, str):
         if not value.strip():
             return EMPTY
+        if len(value) > MAX_CHARACTERS:
+            raise too_long(where)
         if _plain(column) in _LIST_COLUMNS:
             raise InputError(
                 f"{where} has the text {value[:40]!r} in column {column!r}, where a list belongs. "
@@ -100,6 +104,13 @@ def make_document(value: object, column: str, where: str, attention: object = No
     raise InputError(
         f"{where} has {repr(value)[:60]} in column {column!r}, which is not text, a list of whole token ids or "
         "a list of messages. Correct it, or set column to another."
+    )
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where} has a document of more than {MAX_CHARACTERS:,} characters, which is the limit, because tokenizing "
+        "it would take gigabytes of memory. Split it into shorter documents, or tokenize it beforehand."
     )
 
 

@@ -2,12 +2,12 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import itertools
 import json
 import lzma
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,14 +18,17 @@ import fsspec
 
 from activation_server.config import Source
 from activation_server.errors import InputError, one_line
+from activation_server.local_file import LocalFile
 from activation_server.randomness import permutation
 from activation_server.tokens.documents import (
     ATTENTION_COLUMN,
     EMPTY,
+    MAX_CHARACTERS,
     Document,
     find_column,
     make_document,
     matching_columns,
+    too_long,
 )
 
 
@@ -74,8 +77,8 @@ class DataFile:
     """An absolute path, or an hf:// address."""
     format: str
     source: Source
-    size: int | None = None
-    """A local file's bytes when it was fingerprinted."""
+    local: LocalFile | None = None
+    """A local file, as it was when it was fingerprinted."""
 
     @property
     def label(self) -> str:
@@ -88,7 +91,6 @@ class DataFile:
     def read(self, key: int, skip: int) -> Iterator[Document]:
         """The documents after the first `skip`, empty ones included. `key` orders a Parquet file's row groups."""
         try:
-            self._check_size()
             with self._open() as file:
                 if self.format == "parquet":
                     yield from self._parquet(file, key, skip)
@@ -98,7 +100,6 @@ class DataFile:
                     reader = {"text": self._text, "json": self._json, "csv": self._csv}[self.format]
                     with io.TextIOWrapper(file, encoding="utf-8-sig") as text:
                         yield from itertools.islice(reader(text), skip, None)
-            self._check_size()  # A file cut short under us would otherwise just end.
         except InputError:
             raise
         except UnicodeDecodeError as error:
@@ -106,30 +107,33 @@ class DataFile:
         except Exception as error:  # Codecs, pyarrow and the hub's client share no base class.
             raise InputError(f"{self.label} cannot be read as {self.format}: {one_line(error)}") from error
 
-    def _check_size(self) -> None:
-        if self.size is not None and os.path.getsize(self.url) != self.size:
-            raise InputError(f"{self.label} has changed since the server started. Start again once it is complete.")
-
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        # Not fsspec.open, which would take brackets and stars in a file's name for a pattern.
-        system = fsspec.filesystem("hf" if self.url.startswith("hf://") else "file")
         decompress = _COMPRESSIONS.get(PurePosixPath(self.url.lower()).suffix, nullcontext)
-        with system.open(self.url, "rb") as raw, decompress(raw) as file:
+        # Not fsspec.open, which would take brackets and stars in a file's name for a pattern.
+        raw = self.local.open() if self.local else fsspec.filesystem("hf").open(self.url, "rb")
+        with raw, decompress(raw) as file:
             yield file
 
     def _text(self, file: IO[str]) -> Iterator[Document]:
-        texts: Iterable[str]
+        label = self.label
+        texts: Iterable[str] = self._lines(file)
         if self.source.sample_by == "document":
-            texts = [file.read()]
+            texts = [file.read(MAX_CHARACTERS + 1)]
         elif self.source.sample_by == "paragraph":
-            texts = ("".join(lines) for blank, lines in itertools.groupby(file, str.isspace) if not blank)
-        else:
-            texts = file
+            texts = ("".join(lines) for blank, lines in itertools.groupby(texts, str.isspace) if not blank)
         for text in texts:
+            if len(text) > MAX_CHARACTERS:
+                raise too_long(f"{label}, read with sample_by = {self.source.sample_by!r},")
             if "\0" in text:
-                raise InputError(f"{self.label} has NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-            yield make_document(text.rstrip("\n"), "text", self.label)
+                raise InputError(f"{label} has NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+            yield make_document(text.rstrip("\n"), "text", label)
+
+    def _lines(self, file: IO[str]) -> Iterator[str]:
+        for number, line in enumerate(iter(functools.partial(file.readline, MAX_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_CHARACTERS:
+                raise too_long(f"{self.label}, line {number},")
+            yield line
 
     def _json(self, file: IO[str]) -> Iterator[Document]:
         names: list[str] = []

@@ -10,6 +10,7 @@ from pathlib import Path
 from activation_server.config import Source
 from activation_server.digests import digest_files, digest_json
 from activation_server.errors import InputError, one_line
+from activation_server.local_file import LocalFile
 from activation_server.tokens import demo, hub
 from activation_server.tokens.documents import Documents
 from activation_server.tokens.formats import FORMATS, DataFile, suffix_of
@@ -29,6 +30,7 @@ _FORMAT_KEYS = {
     "tensor": set(),
 }
 _WHOLLY_DIGESTED_BYTES = 64 << 20
+_HASHED_BYTES = 256 << 20  # Under a second of hashing at the start.
 _DIGESTED_FILES = 4
 _SAMPLE_BYTES = 16 << 10
 
@@ -43,8 +45,7 @@ def open_source(source: Source, validation: bool = False) -> Documents:
             return demo.PythonTexts(source.path)
         if hub.is_saved_dataset(path):
             _allow_keys(source, "a save_to_disk folder", {"column", *_SPLIT_KEYS})
-            rows, paths = hub.load_saved(source, path, split)
-            return hub.ArrowTable(rows, source, _identify(paths))
+            return _open_saved(source, path, split)
         if path.is_dir():
             return _open_files(source, _folder_files(source, path, split), _SPLIT_KEYS)
         if path.exists():
@@ -59,6 +60,14 @@ def open_source(source: Source, validation: bool = False) -> Documents:
     streamed_keys = {"separator", "sample_by"} if source.streaming else set()
     _allow_keys(source, "no local path", {"column", "subset", "revision", "streaming", *_SPLIT_KEYS, *streamed_keys})
     return hub.open_hub(source, split)
+
+
+def _open_saved(source: Source, folder: Path, split: str | None) -> Documents:
+    from activation_server.tokens.saved_table import SavedTable  # It imports pyarrow.
+
+    dataset, paths = hub.load_saved(source, folder, split)
+    files = _local_files(paths)
+    return SavedTable(dataset.features, files, source, _identify(files))
 
 
 def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Documents:
@@ -77,13 +86,14 @@ def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Documents:
             raise InputError(f"data file {str(path)!r} is a pipe or device, and cannot be read twice. Save it first.")
     [kind] = formats
     _allow_keys(source, f"local {kind} data", keys | _FORMAT_KEYS[kind])
+    local = _local_files(paths if kind == "tensor" else [path.absolute() for path in paths])
     if kind == "tensor":
-        return Tensors(paths, _identify(paths))
-    files = [DataFile(str(path.absolute()), kind, source, path.stat().st_size) for path in paths]
+        return Tensors(local, _identify(local))
+    files = [DataFile(str(file.path), kind, source, file) for file in local]
     if kind == "text" and source.sample_by is None:
         logger.info('%s: each line is a document. For prose or code, set sample_by = "document".', source.label)
     reading = kind + "".join(sorted({file.separator for file in files if kind == "csv"}))
-    return StreamedFiles(files, f"{reading}:{_identify(paths)}")
+    return StreamedFiles(files, f"{reading}:{_identify(local)}")
 
 
 def _folder_files(source: Source, folder: Path, split: str | None) -> list[Path]:
@@ -112,17 +122,20 @@ def _folder_files(source: Source, folder: Path, split: str | None) -> list[Path]
     return [folder / name for name in chosen]
 
 
-def _identify(paths: list[Path]) -> str:
+def _local_files(paths: list[Path]) -> list[LocalFile]:
+    small = sum(path.stat().st_size for path in paths) <= _HASHED_BYTES
+    return [LocalFile(path, "data file", digested=small) for path in paths]
+
+
+def _identify(files: list[LocalFile]) -> str:
     """`digest_files` reads 16 MiB of each file, so in a large corpus only a few get that, and the rest a sample."""
-    sizes = [path.stat().st_size for path in paths]
-    if len(paths) <= _DIGESTED_FILES or sum(sizes) <= _WHOLLY_DIGESTED_BYTES:
-        return digest_files(paths)
+    sizes = [file.size for file in files]
+    if len(files) <= _DIGESTED_FILES or sum(sizes) <= _WHOLLY_DIGESTED_BYTES:
+        return digest_files(files)
     samples = hashlib.sha256()
-    for path, size in zip(paths, sizes, strict=True):
-        with path.open("rb") as file:
-            file.seek(max(0, size - _SAMPLE_BYTES) // 2)
-            samples.update(file.read(_SAMPLE_BYTES))
-    spread = [paths[index * len(paths) // _DIGESTED_FILES] for index in range(_DIGESTED_FILES)]
+    for file in files:
+        samples.update(file.read(max(0, file.size - _SAMPLE_BYTES) // 2, _SAMPLE_BYTES))
+    spread = [files[index * len(files) // _DIGESTED_FILES] for index in range(_DIGESTED_FILES)]
     return digest_json([sizes, samples.hexdigest(), digest_files(spread)])
 
 
