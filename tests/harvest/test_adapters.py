@@ -31,6 +31,31 @@ def test_a_base_and_two_adapters_each_give_their_own_values(hook, pair, tmp_path
     assert len(harvester.plan.placements) == (1 if hook == HOOK else 3)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_dora": True},
+        {"layers_to_transform": [3]},
+        {"modules_to_save": ["input_layernorm"]},
+        *({"init_lora_weights": init} for init in ("gaussian", "eva", "orthogonal", "olora")),
+    ],
+    ids=str,
+)
+def test_an_adapter_may_reach_into_blocks_that_are_cut_off(settings, pair, tmp_path):
+    import peft
+
+    adapted = peft.get_peft_model(tiny.random_model(), peft.LoraConfig(r=2, target_modules=["v_proj"], **settings))
+    for parameter in adapted.parameters():
+        parameter.data += 0.1 * parameter.requires_grad
+    adapted.save_pretrained(tmp_path)
+    ids = random_ids(9)
+
+    acts = harvester_for([{"name": pair[0], "adapter": str(tmp_path)}], HOOK).run(ids)[0, :, 0]
+
+    torch.testing.assert_close(acts, hidden_states(adapted, ids, 2)[0], rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("settings", [{"bias": "all"}, {"init_lora_weights": "pissa"}])
 def test_an_adapter_that_rewrites_its_base_gets_a_copy_of_its_own(settings, tmp_path):
     import peft

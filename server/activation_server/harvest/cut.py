@@ -13,7 +13,7 @@ from activation_server.checkpoints import Checkpoint
 from activation_server.errors import one_line
 from activation_server.harvest.attention import ATTENTION, causal_block_mask, register_attention
 from activation_server.harvest.hooks import Hook
-from activation_server.harvest.weights import add_adapter, empty_model, load_model, weight_bytes
+from activation_server.harvest.weights import add_adapter, empty_model, is_plain_lora, load_model, weight_bytes
 
 log = logging.getLogger(__name__)
 
@@ -77,17 +77,21 @@ class CutModel:
         register_attention()
         base, depth = checkpoints[0], _depth(hooks)
         adapted = [checkpoint for checkpoint in checkpoints if checkpoint.adapter]
-        # An adapter may target only blocks past the cut, and PEFT refuses one that matches nothing.
-        loaded_depth = base.architecture.num_hidden_layers if adapted else depth
+        # An adapter may target only blocks past the cut, and PEFT refuses one that matches nothing. For a plain LoRA
+        # those blocks need no weights, which saves reading them into memory.
+        loaded_depth = depth if all(map(is_plain_lora, adapted)) else base.architecture.num_hidden_layers
         model = load_model(base, _cut_architecture(base, loaded_depth), dtype, ATTENTION)
         self._decoder, self._label = model.base_model, base.label
+        layout = LAYOUTS[base.architecture.model_type]
+        self._blocks = getattr(self._decoder, layout.blocks)
+        if adapted:
+            whole = empty_model(base, copy.deepcopy(base.architecture), dtype)
+            self._blocks.extend(getattr(whole.base_model, layout.blocks)[loaded_depth:])
         self._adapters = {checkpoint.identity: f"adapter{index}" for index, checkpoint in enumerate(adapted)}
         self._peft: Any = None
         for checkpoint in {checkpoint.identity: checkpoint for checkpoint in adapted}.values():
             self._peft = add_adapter(self._peft or model, checkpoint, self._adapters[checkpoint.identity])
 
-        layout = LAYOUTS[base.architecture.model_type]
-        self._blocks = getattr(self._decoder, layout.blocks)
         del self._blocks[depth:]
         model.set_output_embeddings(torch.nn.Identity())
         self._decoder.to(device)

@@ -8,7 +8,7 @@ import torch
 from activation_server.config import Config
 from activation_server.harvest.bridge import BridgeModel
 from activation_server.harvest.cut import CutModel
-from activation_server.harvest.plan import HarvestPlan
+from activation_server.harvest.plan import HarvestPlan, Placement
 from activation_server.harvest.products import fast_products
 from activation_server.harvest.transfer import upload
 
@@ -24,16 +24,12 @@ class Harvester:
         self.plan = plan
         self._config = config
         self._models: dict[int, tuple[CutModel | BridgeModel, torch.device]] = {}
-        for placement in plan.placements:
-            first, device = placement.checkpoints[0], placement.device
-            path = "cut at the hook" if placement.is_cut else "through TransformerLens"
-            log.info("Loading %s on %s, %s", first.label, device, path)
-            model: CutModel | BridgeModel
-            if placement.is_cut:
-                model = CutModel(placement.checkpoints, plan.hooks, device, plan.dtype, config.compile)
-            else:
-                model = BridgeModel(first, plan.hooks, device, plan.dtype)
-            self._models.update({id(checkpoint): (model, device) for checkpoint in placement.checkpoints})
+        try:
+            for placement in plan.placements:
+                loaded = self._load(placement), placement.device
+                self._models.update({id(checkpoint): loaded for checkpoint in placement.checkpoints})
+        finally:  # A file that changed is also the likely cause of a load that failed.
+            plan.local_weights.check()
         self._on_cpu = all(placement.device.type == "cpu" for placement in plan.placements)
 
     @torch.no_grad()
@@ -57,6 +53,14 @@ class Harvester:
                 acts[part, :, site] = output
         acts = acts[: len(sequences)]
         return acts.sub_(acts.mean(-1, keepdim=True)) if self._config.center else acts
+
+    def _load(self, placement: Placement) -> CutModel | BridgeModel:
+        first, device, plan = placement.checkpoints[0], placement.device, self.plan
+        path = "cut at the hook" if placement.is_cut else "through TransformerLens"
+        log.info("Loading %s on %s, %s", first.label, device, path)
+        if placement.is_cut:
+            return CutModel(placement.checkpoints, plan.hooks, device, plan.dtype, self._config.compile)
+        return BridgeModel(first, plan.hooks, device, plan.dtype)
 
     def _pad(self, sequences: list[np.ndarray]) -> np.ndarray:
         """On the right, where causal attention never looks. A GPU gets one shape always, so it compiles once."""

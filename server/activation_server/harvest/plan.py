@@ -10,6 +10,7 @@ from activation_server.errors import InputError, one_line
 from activation_server.harvest.bridge import bridge_weight_bytes, bridge_widths
 from activation_server.harvest.cut import can_cut, cut_weight_bytes
 from activation_server.harvest.hooks import Hook
+from activation_server.harvest.weight_files import LocalWeights
 from activation_server.harvest.weights import leaves_base_intact
 
 
@@ -30,6 +31,7 @@ class HarvestPlan:
     placements: list[Placement]
     d_model: int
     dtype: torch.dtype
+    local_weights: LocalWeights
 
     @property
     def device(self) -> torch.device:
@@ -56,6 +58,7 @@ def find_device(key: str, name: str | None) -> torch.device:
 
 
 def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
+    local_weights = LocalWeights(checkpoints)
     hooks = [Hook.parse(name) for name in config.hook_point]
     dtype = getattr(torch, config.dtype)
     placements: dict[tuple[str, torch.device, bool], Placement] = {}
@@ -75,7 +78,8 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
         placements[key].checkpoints.append(checkpoint)
     if len(sites_by_width) > 1:
         raise InputError(f"All sites must be equally wide, but {', and '.join(sites_by_width.values())}.")
-    return HarvestPlan(checkpoints, hooks, list(placements.values()), next(iter(sites_by_width)), dtype)
+    d_model = next(iter(sites_by_width))
+    return HarvestPlan(checkpoints, hooks, list(placements.values()), d_model, dtype, local_weights)
 
 
 def _check_limits(config: Config, checkpoint: Checkpoint, hooks: list[Hook]) -> None:

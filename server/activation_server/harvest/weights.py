@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 
 from activation_server.checkpoints import Checkpoint
 from activation_server.errors import InputError, one_line
+from activation_server.harvest.weight_files import unmapped_adapters, unmapped_models
 
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -35,11 +36,11 @@ def weight_bytes(module: torch.nn.Module) -> int:
 
 
 def load_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype, attention: str) -> Any:
-    """The parts that `architecture` describes, in host memory."""
+    """The parts that `architecture` describes, in host memory and free of their files."""
     from transformers import AutoModelForCausalLM
 
     try:
-        with _quiet_transformers():
+        with _quiet_transformers(), unmapped_models():
             model, report = AutoModelForCausalLM.from_pretrained(
                 checkpoint.base.name,
                 config=architecture,
@@ -62,10 +63,15 @@ def leaves_base_intact(checkpoint: Checkpoint) -> bool:
         return True
     from peft import load_peft_weights
 
-    settings = _adapter_settings(checkpoint)
+    is_plain = is_plain_lora(checkpoint)
     with _adapter(checkpoint) as folder:
-        only_lora = all(".lora_" in name for name in load_peft_weights(folder, device="cpu"))
-    return only_lora and settings.peft_type == "LORA" and settings.init_lora_weights in _PLAIN_INITS
+        return all(".lora_" in name for name in load_peft_weights(folder, device="cpu")) and is_plain
+
+
+def is_plain_lora(checkpoint: Checkpoint) -> bool:
+    """Whether its adapter is a LoRA that is set up without rewriting the base's weights, as PiSSA does."""
+    settings = _adapter_settings(checkpoint)
+    return settings.peft_type == "LORA" and settings.init_lora_weights in _PLAIN_INITS
 
 
 def add_adapter(model: Any, checkpoint: Checkpoint, name: str) -> Any:
@@ -117,7 +123,8 @@ def _adapter(checkpoint: Checkpoint) -> Iterator[str]:
         if adapter.commit:  # PEFT's own download loses its way in a subfolder when the hub is offline.
             files = str(PurePosixPath(adapter.subfolder, "adapter_*"))
             root = snapshot_download(adapter.name, revision=adapter.commit, allow_patterns=files)
-        yield str(Path(root, adapter.subfolder))
+        with unmapped_adapters():
+            yield str(Path(root, adapter.subfolder))
     except Exception as error:
         raise InputError(f"the adapter of {checkpoint.label!r} cannot be used: {one_line(error)[:500]}") from error
 
