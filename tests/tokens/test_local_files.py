@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
+from activation_client import ServerError
 from activation_server import local_file
 from activation_server.config import Source
 from activation_server.errors import InputError
@@ -24,6 +25,7 @@ from activation_server.tokens import sources, tables
 from activation_server.tokens.documents import MAX_CHARACTERS
 from activation_server.tokens.sources import open_source
 from tests import tiny
+from tests.streams import batches
 from tests.tokens.helpers import ids_of, plain, rows, write_jsonl, write_npy
 
 COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
@@ -90,6 +92,19 @@ def test_a_changed_file_gives_no_foreign_row_and_the_true_stream_once_put_back(
     expected = [true.get(index).ids.tolist() for index in range(len(seen) + 100)]
     assert seen == expected[: len(seen)]
     assert [again.get(index).ids.tolist() for index in range(len(expected))] == expected
+
+
+def test_trainers_are_told_which_file_was_shortened_under_the_server(serve, connect, tmp_path):
+    path = write(tmp_path / "a.npy", "abc")
+    server = serve(data=[str(path)], seq_len=16, norm_batches=1, window_bytes=1 << 16).ready()
+    client = connect(server.address)
+    client.next()
+
+    os.truncate(path, 128)
+
+    with pytest.raises(ServerError, match=r"a\.npy' has changed"):
+        batches(client)
+    assert server.wait() == 1 and "a.npy' has changed" in server.stderr
 
 
 @pytest.mark.parametrize("digested", [False, True])
