@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
+from activation_server import hub_client, outages, revisions
 from activation_server.config import Config, Model
 from activation_server.digests import digest_whole_files
 from activation_server.errors import InputError, one_line
@@ -62,6 +63,7 @@ class Checkpoint:
 
 
 def resolve_checkpoints(config: Config) -> list[Checkpoint]:
+    hub_client.install()
     return [_resolve(entry, config.trust_remote_code) for entry in config.models]
 
 
@@ -89,8 +91,9 @@ def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settin
         if revision:
             raise InputError(f"{kind} {name!r} is a local folder, so it has no revision {revision!r}.")
         return _local_snapshot(kind, Path(name).expanduser(), subfolder, settings_file)
+    download = functools.partial(hf_hub_download, name, settings_file, subfolder=subfolder or None, revision=revision)
     try:
-        path = Path(hf_hub_download(name, settings_file, subfolder=subfolder or None, revision=revision))
+        path = Path(outages.retry(hub_client.HUB, download))
     except GatedRepoError as error:
         raise InputError(
             f"{kind} {name!r} is gated. Accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
@@ -101,12 +104,16 @@ def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settin
         raise InputError(
             f"{kind} {name!r} is neither a folder nor on the Hugging Face Hub. If it is private, set HF_TOKEN."
         ) from error
+    except outages.GaveUp as error:
+        raise InputError(f"{kind} {name!r} is not a folder, and is not in the cache, and {error}") from error
     except Exception as error:  # The hub's errors share no base class.
         raise InputError(
             f"{kind} {name!r} is not a folder, and its {settings_file} could not be fetched from the Hugging Face "
             f"Hub (a gated model needs HF_TOKEN): {one_line(error.__cause__ or error)}"
         ) from error
     commit = path.parents[len(Path(subfolder).parts)].name  # The cache's layout is snapshots/<commit>/<file>.
+    key = "adapter_revision" if kind == "adapter" else "revision"
+    revisions.suggest_pin(f"{kind} {name!r}", key, revision, commit)
     return Snapshot(name, commit, subfolder, f"{name}@{commit}" + (f"/{subfolder}" if subfolder else ""))
 
 

@@ -17,8 +17,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LIMIT_SECONDS = 12 * 3600
-FIRST_CONTACT_SECONDS = 60
-"""The limit for a place that has never answered, which is more likely mistyped, or out of this machine's reach."""
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 5
@@ -42,7 +40,6 @@ class GaveUp(InputError):
 @dataclass(frozen=True)
 class _Fault:
     summary: str
-    was_answered: bool = False
     retry_after: float = 0.0
 
 
@@ -63,7 +60,6 @@ class _Outage:
 
 _lock = threading.Lock()
 _outages: list[_Outage] = []
-_confirmed: set[str] = set()
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
@@ -71,11 +67,6 @@ def current() -> str | None:
     """A sentence about the longest wait in this process, or None if nothing waits. Any thread may ask."""
     with _lock:
         return f"{_outages[0]}, and the server keeps trying" if _outages else None
-
-
-def confirm(place: str) -> None:
-    """Notes that `place` has answered, now or in an earlier run, so that it is worth the long wait."""
-    _confirmed.add(place)
 
 
 def can_pass(error: BaseException) -> bool:
@@ -127,17 +118,11 @@ def _begin(place: str, fault: _Fault) -> _Outage:
 
 
 def _wait(outage: _Outage, pause: float, error: Exception) -> None:
-    if outage.fault.was_answered:
-        confirm(outage.place)
-    is_confirmed = outage.place in _confirmed
-    limit = LIMIT_SECONDS if is_confirmed else FIRST_CONTACT_SECONDS
-    if outage.seconds >= limit:
-        remedy = "Start again once it is back" if is_confirmed else "Check its address and this machine's network"
-        raise GaveUp(f"{outage}. {remedy}.") from error
+    if outage.seconds >= LIMIT_SECONDS:
+        raise GaveUp(f"{outage}. Check this machine's network, and start again once it is back.") from error
     if outage.logged is None or outage.seconds - outage.logged >= _LOG_SECONDS:
         outage.logged = outage.seconds
-        doubt = "" if is_confirmed else ", as it has not answered yet"
-        logger.warning("Trying again for up to %s%s: %s.", _duration(limit), doubt, outage)
+        logger.warning("Trying again for up to %s: %s.", _duration(LIMIT_SECONDS), outage)
     if (_stop.get() or threading.Event()).wait(pause):
         raise GaveUp(f"{outage}, and the server has stopped trying.") from error
 
@@ -152,7 +137,7 @@ def _fault_of(error: BaseException) -> _Fault | None:
             return _Fault(f"{type(link).__name__}: {one_line(link):.200}")
         status, headers = _answer(link)
         if isinstance(status, int) and status >= 400:
-            return _Fault(f"HTTP {status}", True, _retry_after(headers)) if status_can_pass(status) else None
+            return _Fault(f"HTTP {status}", _retry_after(headers)) if status_can_pass(status) else None
     return None
 
 

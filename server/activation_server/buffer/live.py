@@ -4,6 +4,7 @@ import collections
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -139,37 +140,44 @@ class LiveStream:
         known, reported_at = 0, time.monotonic()
         while start.epoch or known <= start.page:  # A later epoch is a permutation of the whole first one.
             limit = known + _SEEK_SEQUENCES if start.epoch else min(known + _SEEK_SEQUENCES, start.page + 1)
+            activity = f"reading the data up to the trainer's position, {known:,} sequences so far"
+            if arrival := self.sequences.pending(limit):
+                yield Step(activity, waits_for=arrival)
             known = self.sequences.count(limit)
             if known < limit:
                 if start.page > self._geometry.last_page(known):
                     raise PositionError(f"Epoch {start.epoch} has no page {start.page}. The state is damaged.")
                 return
             if time.monotonic() - reported_at > _SEEK_SECONDS:
-                yield Step(f"reading the data up to the trainer's position, {known:,} sequences so far")
+                yield Step(activity)
                 reported_at = time.monotonic()
 
     def _harvest(self, slots: Slots, start: Position) -> Iterator[Step]:
         # A GPU gets its next forward batch before the last one's rows are collected, so that it is never idle.
         ahead = 1 if self.harvester.plan.device.type == "cuda" else 0
-        row = start.row
+        row, fill = start.row, 0.0
         with tqdm(total=100, desc="Filling the buffer", bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
             for launched in _delayed(self._launch_from(slots, start), ahead):
+                if isinstance(launched, Future):
+                    yield Step("waiting for the data", buffer_fill=fill, waits_for=launched)
+                    continue
                 rows = self._collect(launched, start, row)
-                row += len(rows.labels)
+                row, fill = row + len(rows.labels), launched.buffer_fill
                 bar.update(int(100 * launched.buffer_fill) - bar.n)
                 if launched.buffer_fill == 1:
                     bar.close()
                 activity = "harvesting" if row > start.row else f"filling the buffer, {launched.buffer_fill:.0%}"
                 yield Step(activity, rows, launched.harvested_rows, launched.buffer_fill)
 
-    def _launch_from(self, slots: Slots, start: Position) -> Iterator[_Launched]:
+    def _launch_from(self, slots: Slots, start: Position) -> Iterator[_Launched | Future[None]]:
         yield from self._launch_epoch(slots, start.epoch, start.page)
         for epoch in itertools.count(start.epoch + 1):
             if epoch == self._config.epochs:
                 return
             yield from self._launch_epoch(slots, epoch, 0)
 
-    def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched]:
+    def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched | Future[None]]:
+        """A future comes before each forward batch whose sequences are not read yet."""
         size, train = self._config.model_batch_size, self.sequences
         dealer = Dealer(self._geometry, self._seed, epoch, first_page)
         order_key = derive_key(self._seed, "epoch", epoch)
@@ -177,9 +185,9 @@ class LiveStream:
         begin = self._geometry.first_sequence(first_page) // size * size
         to_fill = self._geometry.first_complete_at(first_page) - begin
         first = begin
-        while (stop := train.count(first + size)) > first:
+        while (stop := (yield from self._count(first + size))) > first:
             ids = np.arange(first, stop)
-            if epoch:
+            if epoch:  # The first epoch has been read to its end, so this count does not block.
                 ids = permuted(order_key, train.count(FIRST_VALIDATION_ID), ids)
             sequences = [train.get(int(id)) for id in ids]
             raw = self.harvester.run([sequence.ids for sequence in sequences])
@@ -192,6 +200,11 @@ class LiveStream:
             first = stop
         for move in dealer.drain(first, size):
             yield _Launched(epoch, move.labels, slots.exchange(move, None), 0, 1.0)
+
+    def _count(self, limit: int) -> Generator[Future[None], None, int]:
+        if arrival := self.sequences.pending(limit):
+            yield arrival
+        return self.sequences.count(limit)
 
     def _collect(self, launched: _Launched, start: Position, first_row: int) -> Rows:
         (acts, marks), labels = launched.collect(), launched.labels
@@ -208,10 +221,11 @@ def check_not_reshuffled(start: Position) -> None:
         raise PositionError("The state was saved in a reshuffled epoch of a recording. Only its replay has those.")
 
 
-def _delayed(steps: Iterator[_Launched], ahead: int) -> Iterator[_Launched]:
-    pending: collections.deque[_Launched] = collections.deque()
+def _delayed(steps: Iterator[_Launched | Future[None]], ahead: int) -> Iterator[_Launched | Future[None]]:
+    """Nothing is held back over a wait, which may last for hours."""
+    pending: collections.deque[_Launched | Future[None]] = collections.deque()
     for step in steps:
         pending.append(step)
-        if len(pending) > ahead:
+        while len(pending) > (0 if isinstance(step, Future) else ahead):
             yield pending.popleft()
     yield from pending

@@ -5,12 +5,13 @@ import fcntl
 import os
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 
-from activation_client.recording_folder import Folder
 from activation_client.recording_format import MANIFEST, Manifest
 from activation_server.errors import InputError
+from activation_server.recording.store import Store
 
 DRAFT = "draft.partial"
 """Files are written one at a time, so one name is enough, and a crash leaves no more than one behind."""
@@ -20,7 +21,7 @@ _NOT_THE_USERS = {DRAFT, "lost+found", ".DS_Store"}
 _OBJECT_STORES = {"s3", "gs", "abfs"}  # An object appears whole or not at all, and renaming one would copy it.
 
 
-class Destination(Folder):
+class Destination(Store):
     """Holds a local folder's lock until it is closed."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
@@ -38,7 +39,7 @@ class Destination(Folder):
             )
         try:
             if not self._is_object_store:  # There it would make a bucket out of a mistyped name.
-                self.filesystem.makedirs(self.root, exist_ok=True)
+                self.retry(lambda: self.filesystem.makedirs(self.root, exist_ok=True))
             if self.is_local:
                 self._lock()
         except BlockingIOError:
@@ -57,14 +58,12 @@ class Destination(Folder):
         try:
             if self.is_local:
                 self._write_local(name, data)
-            elif self._is_object_store:
-                self.filesystem.pipe_file(self.path(name), bytes(data))
             else:
-                self.filesystem.pipe_file(self.path(DRAFT), bytes(data))
-                self.filesystem.mv(self.path(DRAFT), self.path(name))
+                self.retry(partial(self._write_remote, name, bytes(data)))
         except Exception as error:
             with contextlib.suppress(Exception):
-                self.filesystem.rm_file(self.path(DRAFT))
+                if not self._is_object_store:
+                    self._remove(DRAFT)
             raise InputError(
                 f"{self.failure(f'cannot take {name}', error)} What is recorded is safe: "
                 "put that right and run the same command again, and it continues."
@@ -76,7 +75,7 @@ class Destination(Folder):
         for name in self.sizes().keys() - listed:
             if name == DRAFT or _SHARD.fullmatch(name):
                 try:
-                    self.filesystem.rm_file(self.path(name))
+                    self.retry(partial(self._remove, name))
                 except Exception as error:
                     raise self.failure(f"has a leftover {name} that cannot be removed", error) from error
 
@@ -101,10 +100,21 @@ class Destination(Folder):
     def _try_writing(self) -> None:
         """Before the models are loaded, which can take minutes."""
         try:
-            self.filesystem.pipe_file(self.path(DRAFT), b"")
-            self.filesystem.rm_file(self.path(DRAFT))
+            self.retry(lambda: self.filesystem.pipe_file(self.path(DRAFT), b""))
+            self.retry(partial(self._remove, DRAFT))
         except Exception as error:
             raise self.failure("cannot be written", error) from error
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # An attempt whose answer was lost may have removed it.
+            self.filesystem.rm_file(self.path(name))
+
+    def _write_remote(self, name: str, data: bytes) -> None:
+        if self._is_object_store:
+            self.filesystem.pipe_file(self.path(name), data)
+        else:
+            self.filesystem.pipe_file(self.path(DRAFT), data)
+            self.filesystem.mv(self.path(DRAFT), self.path(name))
 
     def _write_local(self, name: str, data: bytes | np.ndarray) -> None:
         with open(self.path(DRAFT), "wb") as file:

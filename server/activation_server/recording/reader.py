@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +18,6 @@ from activation_server.errors import InputError
 from activation_server.recording.encoding import end_of, slice_rows
 
 _STEP_BYTES = 16 << 20
-_WAIT_SECONDS = 0.02  # Other passes share the thread, and get a turn this often while the disk is slow.
 
 
 class ShardReader:
@@ -50,6 +49,7 @@ class ShardReader:
     def prefetch(self, number: int) -> Future["Held"]:
         """On a daemon thread, so that a store that does not answer cannot keep the process up."""
         future: Future[Held] = Future()
+        future.set_running_or_notify_cancel()  # A waiter that gives up must not cancel it under the thread.
         load = self._loader(number, mapped=True)
         path = self._folder.path(self.shards[number].file) if self._folder.is_local else None
 
@@ -123,8 +123,8 @@ class Held:
 
 
 def arrival(future: Future[Held]) -> Generator[Step, None, Held]:
-    while not wait([future], _WAIT_SECONDS).done:
-        yield Step("waiting for a shard of the recording")
+    if not future.done():
+        yield Step("waiting for a shard of the recording", buffer_fill=1.0, waits_for=future)
     return future.result()
 
 

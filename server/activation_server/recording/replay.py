@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from activation_client.recording_folder import Folder
 from activation_client.recording_format import RecordingError
 from activation_server.buffer.rows import FIRST_RESHUFFLED_PAGE, Description, Position, PositionError, Rows, Step, Trace
 from activation_server.errors import InputError
 from activation_server.recording.reader import ShardReader
 from activation_server.recording.reshuffle import Reshuffle
+from activation_server.recording.store import Store
 
 
 class ReplayStream:
@@ -18,7 +18,7 @@ class ReplayStream:
 
     def __init__(self, url: str, epochs: int | Literal["forever"] = 1, batch_size: int | None = None) -> None:
         try:
-            folder = Folder(url)
+            folder = Store(url)
             self.manifest = manifest = folder.finished_manifest()
             folder.check_sizes(manifest)
         except RecordingError as error:

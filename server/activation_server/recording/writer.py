@@ -1,11 +1,13 @@
 """Takes the stream's rows as they come, and stores them as shards."""
 
 import json
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from activation_client.recording_format import MANIFEST, Manifest, Shard, checksum, shard_name
+from activation_server import outages, revisions
 from activation_server.buffer.rows import BEGINNING, Description, Position, Rows
 from activation_server.errors import InputError
 from activation_server.recording.destination import Destination
@@ -47,6 +49,7 @@ class Writer:
         self._shards_until_listing = 0
         self._thread = ThreadPoolExecutor(1, "record")  # So that the harvest goes on while a shard is stored.
         self._storing: Future[None] | None = None
+        self._closed = threading.Event()
         if not found:
             self._list()
 
@@ -95,7 +98,8 @@ class Writer:
         return done
 
     def close(self) -> None:
-        """Waits for the shard that is being stored. Rows that have not filled one are harvested again next time."""
+        """Waits for the shard that is being stored, but not for an outage. Other rows are harvested again next time."""
+        self._closed.set()
         self._thread.shutdown()
 
     def _cut(self, rows: Rows, pending: list[Rows]) -> Iterator[list[Rows]]:
@@ -136,12 +140,13 @@ class Writer:
             self._storing.result()
 
     def _store(self, number: int, parts: list[Rows]) -> None:
-        if self._manifest.complete or number < len(self._manifest.train):
-            self._list()  # Without the shard that is being filled up, because a listed file must never change.
-        self.reader.extend(self._write("train", number, parts))
-        self._shards_until_listing -= 1
-        if self._shards_until_listing < 0:
-            self._list()
+        with outages.until(self._closed):
+            if self._manifest.complete or number < len(self._manifest.train):
+                self._list()  # Without the shard that is being filled up, because a listed file must never change.
+            self.reader.extend(self._write("train", number, parts))
+            self._shards_until_listing -= 1
+            if self._shards_until_listing < 0:
+                self._list()
 
     def _write(self, split: str, number: int, parts: list[Rows]) -> Shard:
         name, data, end = shard_name(split, number), encode_shard(parts, self._manifest), end_of(parts[-1])
@@ -166,4 +171,7 @@ def _check_same(found: Manifest, wanted: Manifest, url: str) -> None:
         if old.get(name) != new.get(name)
     ]
     if differences:
-        raise InputError(f"{url!r} holds another recording: {'; '.join(differences)}. Give an empty or new folder.")
+        raise InputError(
+            f"{url!r} holds another recording: {'; '.join(differences)}. Give an empty or new folder."
+            + revisions.advice(found.fingerprint, wanted.fingerprint)
+        )

@@ -9,6 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from activation_client.v1 import activations_pb2 as pb
+from activation_server import revisions
 from activation_server.buffer.rows import BEGINNING, Description, Position
 from activation_server.config.stream import MAX_BATCH_ROWS
 
@@ -66,7 +67,7 @@ def check_identity(expected: pb.Identity, actual: pb.Identity) -> None:
         differences = [f"the factors were {old} and are now {new}. To keep the old ones, give them as normalize"]
     if differences:
         message = f"This is not the stream that the trainer was reading: {'; '.join(differences)}."
-        raise Refusal(message, grpc.StatusCode.FAILED_PRECONDITION)
+        raise Refusal(message + revisions.advice(theirs, ours), grpc.StatusCode.FAILED_PRECONDITION)
 
 
 @dataclass(frozen=True)

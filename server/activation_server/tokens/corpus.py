@@ -6,22 +6,27 @@ sources -> documents in a seeded order -> one shard's -> cutting -> mixing -> lo
 import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from activation_server import outages
 from activation_server.config import Config
 from activation_server.digests import digest_json
 from activation_server.errors import InputError
+from activation_server.hub_client import HUB
 from activation_server.tokens.cutting import Cutter
 from activation_server.tokens.direct import DirectSequences, pieces_per_row
 from activation_server.tokens.documents import Documents
+from activation_server.tokens.hub import HubFiles
+from activation_server.tokens.listings import open_remembering
 from activation_server.tokens.log import TokenLog
 from activation_server.tokens.logged import LoggedSequences
 from activation_server.tokens.mixing import Lane, Mixer, order_key, shares
+from activation_server.tokens.notes import Note
 from activation_server.tokens.sequence import Sequences
-from activation_server.tokens.sources import open_source
 from activation_server.tokens.split import Split, SplitDocuments
 from activation_server.tokens.tables import IndexedDocuments
-from activation_server.tokens.validation import hold_out, interleave
+from activation_server.tokens.validation import HeldOut, hold_out, hold_out_once, interleave
 from activation_server.tokens.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -51,9 +56,9 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
     _check(config, vocabulary)
     split = Split(shard, config.shards)
     cutters = [Cutter(config, vocabulary, source) for source in config.data]
-    training = [open_source(source) for source in config.data]
+    training = [open_remembering(source, config.state_dir) for source in config.data]
     own_splits = {
-        index: open_source(source, validation=True)
+        index: open_remembering(source, config.state_dir, validation=True)
         for index, source in enumerate(config.data)
         if source.validation_split and config.validation_rows
     }
@@ -61,7 +66,7 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
 
     mix = shares([source.weight for source in config.data])
     held = [
-        hold_out(own_splits.get(index, training[index]), cutters[index], order_key(config.seed, index, 0), quota)
+        _hold_out(config, fingerprint, index, own_splits.get(index, training[index]), cutters[index], quota)
         for index, share in enumerate(mix)
         if (quota := math.ceil(share * config.validation_rows))
     ]
@@ -92,6 +97,15 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
     return Corpus(train, interleave(held, mix), fingerprint)
 
 
+def _hold_out(
+    config: Config, fingerprint: dict[str, Any], index: int, documents: Documents, cutter: Cutter, quota: int
+) -> HeldOut:
+    key = order_key(config.seed, index, 0)
+    if not isinstance(documents, HubFiles):
+        return hold_out(documents, cutter, key, quota)
+    return hold_out_once(documents, cutter, key, quota, Note(config.state_dir, "validation", [fingerprint, index]))
+
+
 def _check(config: Config, vocabulary: Vocabulary) -> None:
     if all(source.repeat for source in config.data):
         raise InputError(
@@ -101,7 +115,7 @@ def _check(config: Config, vocabulary: Vocabulary) -> None:
     if unknown := [token for token in config.drop_token_ids if token >= vocabulary.size]:
         raise InputError(f"drop_token_ids lists {unknown[0]}, but the models' ids are 0 to {vocabulary.size - 1}.")
     for source in config.data:
-        vocabulary.check_source(source, config.trust_remote_code)
+        outages.retry(HUB, partial(vocabulary.check_source, source, config.trust_remote_code))
 
 
 def _fingerprint(

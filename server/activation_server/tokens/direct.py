@@ -44,6 +44,9 @@ class DirectSequences:
     def known(self) -> int:
         return self._size
 
+    def pending(self, limit: int) -> None:
+        """`count` never blocks."""
+
     def count(self, limit: int) -> int:
         return min(limit, self._size)
 

@@ -1,16 +1,26 @@
 """Hub data sets and `save_to_disk` folders. Only this module imports `datasets`, and only when it is needed."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import HfApi
+from huggingface_hub.errors import OfflineModeIsEnabled
+
+from activation_server import hub_client, outages
 from activation_server.config import Source
 from activation_server.errors import InputError, one_line
+from activation_server.hub_client import HUB
 from activation_server.tokens.documents import ATTENTION_COLUMN, Document, Documents, find_column, make_document
 from activation_server.tokens.formats import FORMATS, DataFile, arrow_cell, suffix_of
 from activation_server.tokens.streamed import StreamedFiles
 from activation_server.tokens.tables import IndexedDocuments
+
+logger = logging.getLogger(__name__)
 
 # Settings in a data set's card that change what its files mean, and that only `datasets` itself applies.
 _CARD_SETTINGS = (
@@ -50,6 +60,33 @@ class ArrowTable(IndexedDocuments):
         return lengths["min"].as_py(), lengths["max"].as_py()
 
 
+@dataclass(frozen=True)
+class Listing:
+    """One split of a hub data set at one commit. It is stored as a note, so a new field needs a default."""
+
+    identity: str
+    commit: str
+    files: list[str]
+    """hf:// addresses, or with `streaming = false` the paths of the downloaded copy."""
+    separator: str | None = None
+    """This and `sample_by` are the card's."""
+    sample_by: str | None = None
+
+
+class HubFiles(StreamedFiles):
+    def __init__(self, source: Source, listing: Listing) -> None:
+        card = {"separator": source.separator or listing.separator, "sample_by": source.sample_by or listing.sample_by}
+        source = source.model_copy(update=card)
+        super().__init__([DataFile(url, FORMATS[suffix_of(url)], source) for url in listing.files], listing.identity)
+        self.listing = listing
+
+
+class HubTable(ArrowTable):
+    def __init__(self, dataset: Any, source: Source, listing: Listing) -> None:
+        super().__init__(dataset, source, listing.identity)
+        self.listing = listing
+
+
 def is_saved_dataset(path: Path) -> bool:
     single = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
     return single or (path / "dataset_dict.json").is_file()
@@ -70,40 +107,78 @@ def load_saved(source: Source, path: Path, split: str | None) -> tuple[Any, list
 def open_hub(source: Source, split: str | None) -> Documents:
     """`datasets` finds the files of the subset and split at one commit. Streaming them is left to our own readers,
     whose order no library version can change, and which can start at any file."""
+    builder = _find_builder(source)
+    if builder.repo_id is None:
+        raise InputError(f"{source.label} is neither a local path nor a data set on the Hugging Face Hub.")
+    identity = f"{source.path}@{builder.hash}/{builder.config.name}"  # A hub builder's hash is the commit.
+    if not builder.config.data_files:
+        _check_cached_copy(source, builder.hash, identity)
+    if not source.streaming:
+        with _explained(f"{source.label} cannot be downloaded"):
+            outages.retry(HUB, builder.download_and_prepare)
+            splits = builder.as_dataset()
+        split = _choose_split(source, split, list(splits))
+        paths = [file["filename"] for file in splits[split].cache_files]
+        return HubTable(splits[split], source, Listing(f"{identity}/{split}", builder.hash, paths))
+
+    split = _choose_split(source, split, list(builder.config.data_files))
+    urls = sorted(builder.config.data_files[split])
+    card = _card_settings(builder.config)
+    obstacles = [f"card's setting {name!r}" for name in _CARD_SETTINGS if name in card]
+    obstacles += [f"file {url!r}" for url in urls if FORMATS.get(suffix_of(url)) in (None, "tensor")]
+    if obstacles:
+        raise InputError(f"{source.label} cannot be streamed, because of its {obstacles[0]}. Set streaming = false.")
+    separator = card.get("delimiter") or card.get("sep")
+    return HubFiles(source, Listing(f"{identity}/{split}", builder.hash, urls, separator, card.get("sample_by")))
+
+
+def open_listed(source: Source, listing: Listing) -> Documents:
+    """Asks the hub nothing."""
+    hub_client.install()
+    if source.streaming:
+        return HubFiles(source, listing)
     datasets = _import_datasets(source)
+    with _explained(f"the downloaded copy of {source.label} cannot be read"):
+        dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(path) for path in listing.files])
+    return HubTable(dataset, source, listing)
+
+
+def is_reachable(source: Source) -> bool:
+    """A refusal is an answer too."""
+    hub_client.install()
+    try:
+        with hub_client.without_waiting():
+            HfApi().dataset_info(source.path, revision=source.revision)
+    except Exception as error:
+        return not isinstance(error, outages.GaveUp | OfflineModeIsEnabled)
+    return True
+
+
+def _find_builder(source: Source) -> Any:
+    find = partial(_import_datasets(source).load_dataset_builder, source.path, source.subset, revision=source.revision)
+    hub_client.install()
+    if not source.streaming and not is_reachable(source):
+        with suppress(Exception), hub_client.without_waiting():  # If nothing is downloaded, wait for the hub below.
+            if not (builder := find()).config.data_files:
+                return builder
     with _explained(
         f"{source.label} is not a local path, and cannot be opened on the Hugging Face Hub "
         "(a gated or private data set needs HF_TOKEN)"
     ):
-        builder = datasets.load_dataset_builder(source.path, source.subset, revision=source.revision)
-    if builder.repo_id is None:
-        raise InputError(f"{source.label} is neither a local path nor a data set on the Hugging Face Hub.")
-    identity = f"{source.path}@{builder.hash}/{builder.config.name}"  # A hub builder's hash is the commit.
-    if not source.streaming:
-        with _explained(f"{source.label} cannot be downloaded"):
-            builder.download_and_prepare()
-            splits = builder.as_dataset()
-        split = _choose_split(source, split, list(splits))
-        return ArrowTable(splits[split], source, f"{identity}/{split}")
+        return outages.retry(HUB, find)
 
-    if not builder.config.data_files:  # Offline, `datasets` falls back on a copy that it downloaded earlier.
+
+def _check_cached_copy(source: Source, commit: str, identity: str) -> None:
+    """When the hub fails, `datasets` falls back on the copy that it downloaded last, whatever was asked for."""
+    if source.streaming:
         raise InputError(f"{source.label} cannot be reached. To read the downloaded copy, set streaming = false.")
-    split = _choose_split(source, split, list(builder.config.data_files))
-    urls = sorted(builder.config.data_files[split])
-    card = _card_settings(builder.config)
-    formats = [FORMATS.get(suffix_of(url), "") for url in urls]
-    obstacles = [f"card's setting {name!r}" for name in _CARD_SETTINGS if name in card]
-    obstacles += [f"file {url!r}" for url, kind in zip(urls, formats, strict=True) if kind in ("", "tensor")]
-    if obstacles:
-        raise InputError(f"{source.label} cannot be streamed, because of its {obstacles[0]}. Set streaming = false.")
-    source = source.model_copy(
-        update={
-            "separator": source.separator or card.get("delimiter") or card.get("sep"),
-            "sample_by": source.sample_by or card.get("sample_by"),
-        }
-    )
-    files = [DataFile(url, kind, source) for url, kind in zip(urls, formats, strict=True)]
-    return StreamedFiles(files, f"{identity}/{split}")
+    if source.revision not in (None, commit):
+        raise InputError(
+            f"{source.label} cannot be reached, and the copy that was downloaded last is of commit {commit}, which is "
+            f"not known to be revision {source.revision!r}. Start again when the hub is back, or to read that copy, "
+            f'set revision = "{commit}".'
+        )
+    logger.warning("%s cannot be reached, so the copy that was downloaded last is read: %s.", source.label, identity)
 
 
 def _card_settings(config: Any) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import atexit
 import logging
 import threading
+from concurrent.futures import Future
 
+from activation_server import outages
 from activation_server.errors import InputError
 from activation_server.tokens.log import TokenLog
 from activation_server.tokens.mixing import Mixer
@@ -26,7 +28,8 @@ class LoggedSequences:
         self._ahead = max(_STEPS_AHEAD, min(AHEAD_SEQUENCES, AHEAD_TOKENS // seq_len))
         self._changed = threading.Condition()
         self._wanted = 0
-        self._closed = False
+        self._closed = threading.Event()
+        self._arrivals: dict[int, Future[None]] = {}
         self._failure: Exception | None = None
         self._publish(None)
         self._thread = threading.Thread(target=self._fill, name="tokenizer", daemon=True)
@@ -37,15 +40,26 @@ class LoggedSequences:
     def known(self) -> int:
         return self._length
 
+    def pending(self, limit: int) -> Future[None] | None:
+        """None if `count(limit)` would not block. Otherwise a future that is done once it would not."""
+        if self._length >= limit:
+            return None
+        with self._changed:
+            if self._settled(limit):
+                return None
+            self._want(limit)
+            if limit not in self._arrivals:
+                self._arrivals[limit] = Future()
+                self._arrivals[limit].set_running_or_notify_cancel()  # Passes share it, so none may cancel it.
+            return self._arrivals[limit]
+
     def count(self, limit: int) -> int:
         with self._changed:
-            if limit > self._wanted:
-                self._wanted = limit
-                if self._length < limit + self._ahead:
-                    self._changed.notify_all()
+            self._want(limit)
             while not self._changed.wait_for(lambda: self._settled(limit), _WAIT_REPORT_SECONDS):
-                logger.info("Waiting for the data: %d of %d sequences are read.", self._length, limit)
-            if self._closed:
+                if not outages.current():  # An outage has a log of its own.
+                    logger.info("Waiting for the data: %d of %d sequences are read.", self._length, limit)
+            if self._closed.is_set():
                 raise RuntimeError("the corpus is closed")
             if self._length < limit and not self._ended and self._failure is not None:
                 if isinstance(self._failure, InputError):
@@ -64,23 +78,35 @@ class LoggedSequences:
     def close(self) -> None:
         atexit.unregister(self.close)
         with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+            self._closed.set()
+            self._wake()
         self._thread.join(_CLOSE_SECONDS)
         if not self._thread.is_alive():  # Else it is stuck in a download, and may still write.
             self._log.close()
 
+    def _want(self, limit: int) -> None:
+        if limit > self._wanted:
+            self._wanted = limit
+            if self._length < limit + self._ahead:
+                self._changed.notify_all()
+
     def _settled(self, limit: int) -> bool:
-        return self._length >= limit or self._ended or self._closed or self._failure is not None
+        return self._length >= limit or self._ended or self._closed.is_set() or self._failure is not None
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+        for future in [self._arrivals.pop(limit) for limit in list(self._arrivals) if self._settled(limit)]:
+            future.set_result(None)
 
     def _fill(self) -> None:
         while not self._ended and self._failure is None:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._length < self._wanted + self._ahead)
-                if self._closed:
+                self._changed.wait_for(lambda: self._closed.is_set() or self._length < self._wanted + self._ahead)
+                if self._closed.is_set():
                     return
             try:
-                self._step()
+                with outages.until(self._closed):
+                    self._step()
             except Exception as error:
                 self._publish(error)
             else:
@@ -100,6 +126,6 @@ class LoggedSequences:
             self._length, self._failure = self._log.length, failure
             self._counts = self._mixer.counts()
             self._ended = failure is None and self._mixer.ended_by is not None
-            self._changed.notify_all()
+            self._wake()
         if self._ended:
             logger.info("An epoch has %d sequences: it ends when %s does.", self._length, self._mixer.ending)

@@ -1,8 +1,11 @@
 """Shuffles files that can only be read from front to back."""
 
+import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
+from activation_server import outages
+from activation_server.hub_client import HUB
 from activation_server.randomness import derive_key, permutation
 from activation_server.tokens.documents import EMPTY, Cursor, Document
 from activation_server.tokens.formats import DataFile
@@ -40,10 +43,30 @@ class StreamedFiles:
     def _read(self, key: int, first: int, skip: int) -> Generator[tuple[Document, tuple[int, int]], None, None]:
         order = permutation(derive_key(key, "files"), len(self._files)).tolist()
         for place in range(first, len(order)):
-            documents = self._files[order[place]].read(derive_key(key, "file", place), skip)
+            file, file_key = self._files[order[place]], derive_key(key, "file", place)
+            documents = _resuming(file, file_key, skip) if file.url.startswith("hf://") else file.read(file_key, skip)
             for row, document in enumerate(documents, skip + 1):
                 yield document, (place, row)
             skip = 0
+
+
+def _resuming(file: DataFile, key: int, skip: int) -> Iterator[Document]:
+    """Reopens the file after its last document when a download breaks off, which no retry of one request can mend."""
+
+    def reopen() -> Iterator[Document]:
+        documents = file.read(key, skip)
+        return itertools.chain(list(itertools.islice(documents, 1)), documents)
+
+    while True:
+        documents = outages.retry(HUB, reopen)
+        try:
+            for document in documents:
+                skip += 1
+                yield document
+            return
+        except Exception as error:
+            if not outages.can_pass(error):
+                raise
 
 
 def _fill(documents: Iterator[tuple[Document, tuple[int, int]]]) -> tuple[list[Document], int, tuple[int, int] | None]:

@@ -10,6 +10,7 @@ from activation_server.randomness import derive_key, permutation
 from activation_server.tokens.cutting import NO_IDS, Cutter, Piece
 from activation_server.tokens.documents import START, Documents
 from activation_server.tokens.mixing import furthest_behind
+from activation_server.tokens.notes import Note
 from activation_server.tokens.sequence import TokenSequence
 
 
@@ -58,6 +59,20 @@ def hold_out(documents: Documents, cutter: Cutter, key: int, quota: int) -> Held
         + (f" in split {cutter.source.validation_split!r}" if cutter.source.validation_split else "")
         + ". Lower validation_rows, or add data."
     )
+
+
+def hold_out_once(documents: Documents, cutter: Cutter, key: int, quota: int, note: Note) -> HeldOut:
+    """Like `hold_out`, but a later start reads `note` and not the documents."""
+    if saved := note.read():
+        sequences = [
+            TokenSequence(np.array(ids, np.int32), np.array(keep, bool), cutter.source.path)
+            for ids, keep in saved["sequences"]
+        ]
+        return HeldOut(sequences, set(map(bytes.fromhex, saved["digests"])), saved["documents"])
+    held = hold_out(documents, cutter, key, quota)
+    pairs = [(sequence.ids.tolist(), sequence.keep.astype(int).tolist()) for sequence in held.sequences]
+    note.write({"sequences": pairs, "digests": sorted(map(bytes.hex, held.digests)), "documents": held.documents})
+    return held
 
 
 def interleave(parts: list[HeldOut], shares: list[float]) -> SequenceList:

@@ -1,0 +1,204 @@
+"""A hub that fails or moves never changes the sequences. They are compared with those of an undisturbed run."""
+
+import gzip
+import json
+import logging
+import shutil
+
+import pytest
+
+from activation_server import outages
+from activation_server.errors import InputError
+from activation_server.tokens import logged
+from tests.hub import CUT, DROP, Hub, forget_connections, parquet
+from tests.servers import eventually
+from tests.tokens.helpers import numbered, plain, served, tokens_of
+
+TEXTS = numbered(400)
+PARTS = [TEXTS[first : first + 50] for first in range(0, 400, 50)]
+FILES = {f"train-{number}.parquet": parquet(part, 25) for number, part in enumerate(PARTS)}
+DOWNLOAD = "GET .*/resolve/.*train-"
+
+
+@pytest.fixture
+def hub(tmp_path, small_steps, monkeypatch):
+    monkeypatch.setattr(logged, "_STEPS_AHEAD", 32)
+    with Hub() as hub, hub.in_this_process(tmp_path / "cache"):
+        yield hub
+
+
+@pytest.fixture
+def start(corpus_of):
+    """Opens lab/web as a new process would."""
+
+    def start(source=(), **keys):
+        forget_connections()
+        return corpus_of({"path": "lab/web", **dict(source)}, **keys)
+
+    return start
+
+
+def read_and_close(corpus):
+    sequences = plain(corpus.train)
+    corpus.close()
+    return sequences
+
+
+@pytest.mark.parametrize(
+    ("fault", "matching"),
+    [
+        *((fault, DOWNLOAD) for fault in (408, 429, 502, DROP, CUT)),
+        *((502, request) for request in ("/tree/", "README", "/api/datasets/lab/web$")),
+    ],
+)
+def test_one_failed_request_changes_nothing(hub, start, tmp_path, fault, matching):
+    hub.commit("lab/web", FILES)
+    hub.fail(fault, times=1, after=2 if matching == DOWNLOAD else 0, matching=matching)
+    disturbed = plain(start().train)
+
+    assert hub.failed == 1
+    assert disturbed == plain(start(state_dir=tmp_path / "calm").train)
+
+
+def test_a_whole_file_download_that_keeps_breaking_off_is_begun_again(hub, start):
+    hub.commit("lab/web", {"train-0.txt": b"first file", "train-1.txt": b"second file"})
+    hub.fail(CUT, times=3, matching=DOWNLOAD)
+
+    assert served(start({"sample_by": "document"}).train) == tokens_of(["first file", "second file"])
+    assert hub.failed == 3
+
+
+def test_a_compressed_file_is_read_whole_through_broken_downloads(hub, start):
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
+    hub.commit("lab/web", {"train-0.jsonl.gz": gzip.compress(lines.encode())})
+    hub.fail(CUT, times=2, matching=DOWNLOAD)
+
+    assert served(start().train) == tokens_of(TEXTS)
+    assert hub.failed == 2
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize("fault", [503, DROP])
+def test_a_first_start_waits_for_the_hub_and_says_why(hub, start, background, streaming, fault):
+    hub.commit("lab/web", FILES)
+    hub.fail(fault)
+    opening = background(start, {"streaming": streaming})
+    reason = eventually(lambda: outages.current() or opening.done() and opening.result())
+    hub.recover()
+
+    assert "the Hugging Face Hub has been unreachable" in reason
+    assert served(opening.result().train) == tokens_of(TEXTS)
+    assert outages.current() is None
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_an_answer_that_cannot_pass_stops_the_reading_with_no_wait(hub, start, caplog, status):
+    hub.commit("lab/web", FILES)
+    corpus = start()
+    hub.fail(status, matching=DOWNLOAD)
+
+    with pytest.raises(InputError, match=rf"(?s)train-\d.parquet.*{status}"):
+        plain(corpus.train)
+    assert "Trying again" not in caplog.text
+
+
+def test_a_bad_file_is_not_waited_for(hub, start, caplog):
+    hub.commit("lab/web", {"train-0.parquet": b"not parquet"})
+
+    with pytest.raises(InputError, match=r"(?i)parquet"):
+        start()
+    assert "Trying again" not in caplog.text
+
+
+def test_the_wait_ends_at_its_limit(hub, start, monkeypatch):
+    monkeypatch.setattr(outages, "LIMIT_SECONDS", 0.5)
+    hub.commit("lab/web", FILES)
+    corpus = start()
+    hub.fail(503)
+
+    with pytest.raises(InputError, match=r"unreachable for .*HTTP 503.*start again"):
+        plain(corpus.train)
+
+
+def test_closing_ends_a_wait(hub, start):
+    hub.commit("lab/web", FILES)
+    corpus = start()
+    hub.fail(429, retry_after=3000)
+    arrival = corpus.train.pending(10**9)
+    eventually(outages.current)
+    corpus.close()
+
+    assert arrival.done()
+    eventually(lambda: outages.current() is None)
+
+
+def test_a_pinned_stream_is_served_from_its_log_while_the_hub_is_down_and_then_goes_on(hub, start, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    commit = hub.commit("lab/web", FILES)
+    calm = start(state_dir=tmp_path / "calm", validation_rows=40)
+    expected = read_and_close(calm)
+    first = start(validation_rows=40)
+    first.train.count(100)
+    first.close()
+    assert f'revision = "{commit}"' in caplog.text
+
+    hub.commit("lab/web", {"train-0.parquet": parquet(["newer"])})
+    hub.fail(503)
+    caplog.clear()
+    again = start({"revision": commit}, validation_rows=40)
+    assert [again.train.get(index).ids.tolist() for index in range(100)] == [ids for ids, _ in expected[:100]]
+    assert (again.fingerprint, plain(again.validation)) == (calm.fingerprint, plain(calm.validation))
+    assert "revision =" not in caplog.text
+
+    arrival = again.train.pending(10**9)
+    eventually(outages.current)
+    assert not arrival.done()
+    hub.recover()
+    arrival.result(90)
+    assert plain(again.train) == expected
+
+
+def test_an_unpinned_source_follows_the_hub_and_stays_at_its_last_commit_while_that_is_down(hub, start, caplog):
+    hub.commit("lab/web", {"train-0.parquet": parquet(["older"])})
+    read_and_close(start())
+    commit = hub.commit("lab/web", {"train-0.parquet": parquet(["newer"])})
+    read_and_close(start())
+    hub.fail(503)
+
+    assert served(start().train) == tokens_of(["newer"])
+    assert f"stays at its last commit, {commit}" in caplog.text
+
+
+def test_a_damaged_note_is_made_again(hub, start, tmp_path):
+    pinned = {"revision": hub.commit("lab/web", FILES)}
+    expected = read_and_close(start(pinned))
+    [note] = (tmp_path / "state" / "hub").iterdir()
+    note.write_bytes(note.read_bytes().replace(b"train-3", b"train-4"))
+    shutil.rmtree(tmp_path / "state" / "tokens")
+
+    assert plain(start(pinned).train) == expected
+
+
+@pytest.mark.parametrize("fault", [503, DROP])
+@pytest.mark.parametrize("by_tag", [False, True])
+def test_a_download_of_another_commit_is_refused_while_the_hub_is_down(hub, start, fault, by_tag):
+    old = hub.commit("lab/web", {"train-0.parquet": parquet(["older"])}, ref="v1")
+    new = hub.commit("lab/web", {"train-0.parquet": parquet(["newer"])})
+    read_and_close(start({"streaming": False}))
+    hub.fail(fault)
+
+    with pytest.raises(InputError, match=f'not known to be revision.*set revision = "{new}"'):
+        start({"streaming": False, "revision": "v1" if by_tag else old})
+
+
+def test_the_download_of_the_pinned_commit_is_read_while_the_hub_is_down(hub, start, tmp_path):
+    old = hub.commit("lab/web", {"train-0.parquet": parquet(["older"])})
+    read_and_close(start({"streaming": False}))
+    new = hub.commit("lab/web", {"train-0.parquet": parquet(["newer"])})
+    online = start({"streaming": False})
+    read_and_close(online)
+    hub.fail(503)
+    without_notes = start({"streaming": False, "revision": new}, state_dir=tmp_path / "empty")
+
+    assert served(start({"streaming": False, "revision": old}).train) == tokens_of(["older"])
+    assert (served(without_notes.train), without_notes.fingerprint) == (tokens_of(["newer"]), online.fingerprint)
