@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 import huggingface_hub
 from huggingface_hub import constants
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import httpx
 
 from activation_server import outages
@@ -79,8 +80,8 @@ def _fallback(path: str, request: httpx.Request) -> Callable[[Exception], httpx.
     def give_up(error: Exception) -> httpx.Response:
         raise outages.GaveUp(f"{HUB} is unreachable") from error
 
-    def use_cache(error: Exception) -> httpx.Response:  # The one error on which every library turns to the cache.
-        raise httpx.ConnectError(f"{HUB} is unreachable", request=request) from error
+    def use_cache(error: Exception) -> httpx.Response:  # On this error the libraries turn to the cache at once.
+        raise OfflineModeIsEnabled(f"{HUB} is unreachable") from error
 
     def report_absent(error: Exception) -> httpx.Response:
         return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound"}, request=request)

@@ -129,10 +129,10 @@ def _wait(outage: _Outage, pause: float, error: Exception) -> None:
 
 def _fault_of(error: BaseException) -> _Fault | None:
     """The outermost error that is about the network decides. Codecs, pyarrow and our own readers wrap that one."""
+    if any(type(link).__name__ in _FINAL_ERRORS or "CERTIFICATE_VERIFY_FAILED" in str(link) for link in _chain(error)):
+        return None  # At any depth, because libraries wrap these in connection errors.
     for link in _chain(error):
         names = {kind.__name__ for kind in type(link).__mro__}
-        if names & _FINAL_ERRORS or "CERTIFICATE_VERIFY_FAILED" in str(link):
-            return None
         if names & _TRANSPORT_ERRORS or ("ProxyError" in names and str(link).startswith("5")):
             return _Fault(f"{type(link).__name__}: {one_line(link):.200}")
         status, headers = _answer(link)

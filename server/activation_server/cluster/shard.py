@@ -214,5 +214,6 @@ class HarvestingShard(Shard):
             self._at = end_of(rows) if rows else start
             labels, acts = (rows.labels, rows.acts.view(torch.int16).numpy()) if rows else (np.zeros(0), np.zeros(0))
             dropped = self._served.stream.dropped()
-            return Pulled(replace(step, rows=None), rows.epoch if rows else 0, labels, acts, self._at, dropped)
+            bare = replace(step, rows=None, waits_for=None)  # A future cannot be pickled.
+            return Pulled(bare, rows.epoch if rows else 0, labels, acts, self._at, dropped)
         return None

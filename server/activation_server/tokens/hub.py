@@ -165,7 +165,7 @@ def _find_builder(source: Source) -> Any:
         f"{source.label} is not a local path, and cannot be opened on the Hugging Face Hub "
         "(a gated or private data set needs HF_TOKEN)"
     ):
-        return outages.retry(HUB, find)
+        return find()  # Its requests wait. Its errors hide their causes, so none of them can be told to pass.
 
 
 def _check_cached_copy(source: Source, commit: str, identity: str) -> None:
