@@ -67,7 +67,7 @@ class Hub:
         self._fault = None
 
     def environment(self, cache):
-        """For a new interpreter, which then knows no other hub. A forked one needs `point_here` as well."""
+        """For a new interpreter, which then knows no other hub. A forked one needs `run_with_hub`."""
         return {
             "HF_ENDPOINT": self.endpoint,
             "HF_HOME": str(cache),
@@ -134,6 +134,7 @@ def point_here(patch, endpoint, cache):
     }.items():
         patch.setattr(huggingface_hub.constants, name, value)
     patch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+    patch.setattr("transformers.utils.hub._hf_api", None)  # It keeps the endpoint that it was made with.
     for name, value in {
         "HF_ENDPOINT": endpoint,
         "HF_DATASETS_CACHE": cache / "datasets",

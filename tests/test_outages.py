@@ -12,7 +12,7 @@ from activation_server.buffer.rows import BEGINNING, Position
 from activation_server.errors import InputError
 from activation_server.tokens import logged, mixing, streamed
 from tests import tiny
-from tests.hub import Hub, parquet, run_with_hub
+from tests.hub import CUT, Hub, parquet, run_with_hub
 from tests.recording.support import run_record
 from tests.servers import eventually, write_config
 from tests.streams import batches, places, read_rows, rows_of, stream_of
@@ -77,6 +77,14 @@ def test_a_trainer_goes_through_outages_at_the_start_and_midway_and_gets_the_sam
     disturbed = rows_of(first + rest.result(90))
 
     assert disturbed == rows_of(batches(connect(serve(state_dir=tmp_path / "calm").address)))
+
+
+def test_a_download_of_weights_that_breaks_off_is_finished(hub, settings, pair):
+    hub.fail(CUT, times=1, matching="GET .*safetensors")
+    disturbed = read_rows(stream_of(settings), at_least=8)[2]
+
+    assert hub.failed == 1
+    assert disturbed.equal(read_rows(stream_of(settings, models=[pair[0]]), at_least=8)[2])
 
 
 def test_a_server_that_waits_for_the_hub_can_be_stopped(hub, serve):

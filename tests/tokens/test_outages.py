@@ -83,7 +83,7 @@ def test_a_first_start_waits_for_the_hub_and_says_why(hub, start, background, st
     hub.commit("lab/web", FILES)
     hub.fail(fault)
     opening = background(start, {"streaming": streaming})
-    reason = eventually(lambda: outages.current() or opening.done() and opening.result())
+    reason = eventually(lambda: outages.current() or (opening.done() and opening.result()))
     hub.recover()
 
     assert "the Hugging Face Hub has been unreachable" in reason
@@ -99,6 +99,16 @@ def test_an_answer_that_cannot_pass_stops_the_reading_with_no_wait(hub, start, c
 
     with pytest.raises(InputError, match=rf"(?s)train-\d.parquet.*{status}"):
         plain(corpus.train)
+    assert "Trying again" not in caplog.text
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_an_answer_that_cannot_pass_stops_the_start_with_no_wait(hub, start, caplog, status, streaming):
+    hub.fail(status)
+
+    with pytest.raises(InputError, match="cannot be opened on the Hugging Face Hub"):
+        start({"streaming": streaming})
     assert "Trying again" not in caplog.text
 
 
@@ -118,6 +128,15 @@ def test_the_wait_ends_at_its_limit(hub, start, monkeypatch):
 
     with pytest.raises(InputError, match=r"unreachable for .*HTTP 503.*start again"):
         plain(corpus.train)
+
+
+def test_offline_mode_does_not_wait(hub, start, monkeypatch):
+    pinned = {"revision": hub.commit("lab/web", FILES)}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    with pytest.raises(InputError, match="Couldn't reach"):
+        start(pinned)
+    assert hub.requests == []
 
 
 def test_closing_ends_a_wait(hub, start):
