@@ -8,6 +8,7 @@ PARTS = {
     "harvest": "rows a second from the demo pair",
     "wire": "ready batches to trainers on this host",
     "sweeps": "the schedule against plain policies, in a simulation",
+    "paces": "fast trainers beside a slow one",
     "memory": "the shuffle buffer's peak",
     "tokenizing": "tokens a second from text",
     "shards": "two shards on Ray, with no network but loopback",

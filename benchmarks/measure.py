@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 
@@ -25,7 +25,7 @@ class Samples:
         return f"{self.median:{spec}} ({min(self.values):{spec}} to {max(self.values):{spec}})"
 
 
-def take_turns(contestants: dict[str, Callable[[], float]], rounds: int) -> dict[str, Samples]:
+def take_turns(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Samples]:
     """After one round to warm up. Each round starts with another contestant."""
     results: dict[str, list[float]] = {name: [] for name in contestants}
     names = list(contestants)

@@ -15,6 +15,8 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 
+from activation_server.tokens import logged, mixing, streamed
+
 DROP, CUT = "drop", "cut"
 """Faults besides a status: close the connection with no answer, or halfway through the body."""
 
@@ -160,6 +162,19 @@ def run_with_hub(arguments):
     endpoint, cache, *argv = arguments
     point_here(pytest.MonkeyPatch(), endpoint, Path(cache))
     main([str(argument) for argument in argv])
+
+
+def read_little_ahead(patch):
+    """So that the hub is still needed after the start."""
+    patch.setattr(streamed, "BUFFER_DOCUMENTS", 10)
+    patch.setattr(mixing, "BUNDLE_DOCUMENTS", 5)
+    patch.setattr(logged, "AHEAD_SEQUENCES", 8)
+    patch.setattr(logged, "_STEPS_AHEAD", 8)
+
+
+def run_reading_little_ahead(arguments):
+    read_little_ahead(pytest.MonkeyPatch())
+    run_with_hub(arguments)
 
 
 def parquet(texts, row_group_size=4):

@@ -1,12 +1,14 @@
 """Eight trainers and a real server under random kills and pauses. Every row is compared with an unbroken run.
 
+A timeout is a failure, and so is a long wait that no fault of the server or of the trainer itself explains. The data
+comes from a stand-in for the hub. Some of the server's lives have only two passes, so that trainers take turns.
+
 The first half of the faults hit the server too. The second half spare it and one trainer, to see that the memory of
 long-lived processes stays flat.
 """
 
 import argparse
 import collections
-import contextlib
 import json
 import os
 import random
@@ -23,15 +25,21 @@ import numpy as np
 import psutil
 import torch
 
-from activation_client import BufferClient, StreamTimeoutError
+from activation_client import BufferClient
 from tests import tiny
+from tests.hub import CUT, DROP, Hub, parquet, run_reading_little_ahead
 from tests.servers import Process, eventually, write_config
 
 BATCH_SIZES = [256, 64, 100, 128, 333, 500, 777, 1024]
 STALL_TIMEOUT = 1.0
 GROWTH_LIMIT = 0.05
-TRAINER_FAULTS = ["kill a trainer", "pause a trainer"]
-SERVER_FAULTS = ["kill the server", "kill the server and its state_dir", "stop the server", "pause the server"]
+LONGEST_WAIT = 30.0
+"""Seconds: the server's start, an outage, and then stall_timeout and a refill for each other trainer."""
+TRAINER_FAULTS = ["kill a trainer", "pause a trainer", "pause a trainer for long", "start a trainer late"]
+SERVER_FAULTS = [
+    *("kill the server", "stop the server", "pause the server"),
+    *("kill the server and its state_dir", "fail the hub, and kill the server and its state_dir"),
+]
 
 
 def digests(batch):
@@ -57,19 +65,23 @@ class Trainer:
     def run(self):
         checkpoint, goal = self.folder / "checkpoint.json", self.folder.parent / "goal"
         options = {"name": self.folder.name, "batch_size": self.batch_size, "shared_memory": self.shared_memory}
-        client = BufferClient(self.address, start="beginning", dtype=torch.bfloat16, device="cpu", timeout=5, **options)
+        client = BufferClient(
+            self.address, start="beginning", dtype=torch.bfloat16, device="cpu", timeout=20, **options
+        )
         row = 0
         if checkpoint.exists():
             row, state = json.loads(checkpoint.read_text())
             client.load_state_dict(state)
         with open(self.folder / f"{row}-{time.monotonic_ns()}.rows", "wb", buffering=0) as record:
             while not (goal.exists() and row >= int(goal.read_text())):
-                with contextlib.suppress(StreamTimeoutError):  # Such as when every pass is taken.
-                    record.write(digests(client.next_batch()).tobytes())
-                    row += self.batch_size
-                    if row // self.batch_size % 5 == 0:
-                        write_at_once(checkpoint, json.dumps([row, client.state_dict()]))
-                    time.sleep(0 if goal.exists() else self.batch_size / self.rows_per_second)
+                record.write(digests(client.next_batch()).tobytes())
+                row += self.batch_size
+                if row // self.batch_size % 5 == 0:
+                    write_at_once(checkpoint, json.dumps([row, client.state_dict()]))
+                time.sleep(0 if goal.exists() else self.batch_size / self.rows_per_second)
+
+    def rows_read(self):
+        return sum(count for _, count, _ in self.lives())
 
     def lives(self):
         """The first row, the row count and the file of each."""
@@ -81,17 +93,17 @@ def write_at_once(path, text):
     path.with_suffix(".new").replace(path)
 
 
-def write_inputs(folder, seed):
+def write_inputs(folder, seed, hub):
     words, rng = [f"w{number}" for number in range(1000)], random.Random(seed)
-    documents = ({"text": " ".join(rng.choices(words, k=rng.randrange(1, 60)))} for _ in range(300))
-    (folder / "text.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
+    texts = [" ".join(rng.choices(words, k=rng.randrange(1, 60))) for _ in range(300)]
+    hub.commit("lab/web", {f"train-{number}.parquet": parquet(texts[number::6], 50) for number in range(6)})
     models = [tiny.random_model(seed=number, hidden_size=256) for number in (0, 1)]
     return write_config(
         folder / "config.toml",
         {
             "models": [tiny.save_model(folder / f"model-{number}", model) for number, model in enumerate(models)],
             "hook_point": "blocks.1.hook_resid_pre",
-            "data": [folder / "text.jsonl"],
+            "data": ["lab/web"],
             "seq_len": 64,
             "batch_size": 256,
             "buffer_mult": 16,
@@ -108,19 +120,23 @@ def write_inputs(folder, seed):
 class Soak:
     def __init__(self, folder, seed):
         self.folder, self.rng = folder, random.Random(seed)
-        self.config = write_inputs(folder, seed)
+        self.hub = Hub()
+        self.config = write_inputs(folder, seed, self.hub)
+        self.progress = {}
+        """For each trainer: its rows, and when they last grew or it last had an excuse."""
+        self.longest_wait = 0.0
         self.processes, self.paused = [], {}
         self.faults = collections.Counter()
         self.memory = collections.defaultdict(list)
 
     def run(self, n_faults, pause):
-        """Returns the number of rows compared. Raises `AssertionError` on a wrong row or a deadlock."""
+        """Returns the number of rows compared. Raises `AssertionError` on a wrong row, a timeout or a long wait."""
         try:
             self.server = self.start_server(port=0)
             self.port = self.server.port
             self.trainers = [self.make_trainer(number, size) for number, size in enumerate(BATCH_SIZES)]
             self.running = [self.start(trainer, target=Trainer.run) for trainer in self.trainers]
-            rough = self.deck(TRAINER_FAULTS * 2 + SERVER_FAULTS, n_faults - n_faults // 2)
+            rough = self.deck(TRAINER_FAULTS + SERVER_FAULTS, n_faults - n_faults // 2)
             for number, fault in enumerate(rough + self.deck(TRAINER_FAULTS, n_faults // 2)):
                 self.carry_on(self.rng.uniform(0, 2 * pause))
                 if is_calm := number >= len(rough):
@@ -129,6 +145,7 @@ class Soak:
                 self.inflict(fault, victim=self.rng.randrange(is_calm, len(self.trainers)))
             return self.compare(self.finish())
         finally:
+            self.hub.close()
             for process in self.processes:
                 process.kill()
 
@@ -141,14 +158,27 @@ class Soak:
         return self.processes[-1]
 
     def start_server(self, port):
-        return self.start(["serve", self.config, "--port", port])
+        flags = ["--port", port, "--max-passes", self.rng.choice(["auto", 2])]
+        arguments = [self.hub.endpoint, self.folder / "cache", "serve", self.config, *flags]
+        return self.start(arguments, target=run_reading_little_ahead)
 
     def make_trainer(self, number, batch_size):
         (folder := self.folder / f"trainer-{number}").mkdir()
         return Trainer(folder, self.server.address, batch_size, self.rng.uniform(3000, 12_000), bool(number % 2))
 
     def rows_read(self):
-        return sum(count for trainer in self.trainers for _, count, _ in trainer.lives())
+        return sum(trainer.rows_read() for trainer in self.trainers)
+
+    def check_waits(self):
+        """Returns the rows read."""
+        for trainer, process in zip(self.trainers, self.running, strict=True):
+            assert psutil.pid_exists(process.pid), f"{trainer.folder.name} ended by itself:\n{process.stderr}"
+            rows, now = trainer.rows_read(), time.monotonic()
+            if rows != self.progress.get(trainer, [None])[0] or {process, self.server} & self.paused.keys():
+                self.progress[trainer] = rows, now
+            self.longest_wait = max(self.longest_wait, now - self.progress[trainer][1])
+            assert self.longest_wait < LONGEST_WAIT, f"{trainer.folder.name} is locked out:\n{process.stderr}"
+        return sum(rows for rows, _ in self.progress.values())
 
     def carry_on(self, seconds):
         """Waits that long, and until some trainer has had a batch."""
@@ -158,7 +188,7 @@ class Soak:
             for process in [process for process, wake_at in self.paused.items() if wake_at < time.monotonic()]:
                 process.signal(signal.SIGCONT)
                 del self.paused[process]
-            return time.monotonic() > until and self.rows_read() > before
+            return self.check_waits() > before and time.monotonic() > until
 
         eventually(has_moved, seconds + 120)
 
@@ -168,7 +198,8 @@ class Soak:
         assert psutil.pid_exists(process.pid), f"a process ended by itself:\n{process.stderr}"
         if fault.startswith("pause"):
             process.signal(signal.SIGSTOP)
-            self.paused[process] = time.monotonic() + self.rng.uniform(0, 3 * STALL_TIMEOUT)
+            longest = STALL_TIMEOUT * (15 if fault.endswith("long") else 3)
+            self.paused[process] = time.monotonic() + self.rng.uniform(0, longest)
             return
         self.paused.pop(process, None)
         if fault == "stop the server":
@@ -177,11 +208,16 @@ class Soak:
             assert process.wait() == 0, process.stderr
         process.kill()
         if fault.endswith("state_dir"):
-            shutil.rmtree(self.folder / "state")
+            shutil.rmtree(self.folder / "state", ignore_errors=True)  # The last life may not have made it yet.
+        if fault.startswith("fail the hub"):
+            self.hub.fail(self.rng.choice([429, 503, DROP, CUT]), self.rng.randint(1, 4), after=self.rng.randrange(20))
+        if fault == "start a trainer late":
+            (self.trainers[victim].folder / "checkpoint.json").unlink(missing_ok=True)
         if fault in TRAINER_FAULTS:
             self.running[victim] = self.start(self.trainers[victim], target=Trainer.run)
         else:
             self.server = self.start_server(self.port)
+            self.progress.clear()
 
     def finish(self):
         """Every trainer must get past the furthest row that any has read."""
@@ -198,6 +234,7 @@ class Soak:
 
     def compare(self, goal):
         shutil.rmtree(self.folder / "state")
+        self.hub.recover()
         furthest = max(first + count for trainer in self.trainers for first, count, _ in trainer.lives())
         with BufferClient(self.start_server(port=0).address, dtype=torch.bfloat16, device="cpu") as client:
             unbroken = np.concatenate([digests(client.next_batch()) for _ in range(0, furthest, 256)])
@@ -215,11 +252,11 @@ class Soak:
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="decides the data, speeds and faults (%(default)s)")
-    parser.add_argument("--faults", type=int, default=100, help="at least 8 (%(default)s)")
+    parser.add_argument("--faults", type=int, default=100, help="at least 18 (%(default)s)")
     parser.add_argument("--pause", type=float, default=1.5, help="mean seconds between faults (%(default)s)")
     arguments = parser.parse_args()
-    if arguments.faults < 8:
-        parser.error("--faults must be at least 8")
+    if arguments.faults < 18:
+        parser.error("--faults must be at least 18")
     os.environ["OMP_NUM_THREADS"] = "1"  # For the nine processes to come.
     folder, began = Path(tempfile.mkdtemp(prefix="soak-")), time.monotonic()
     print(f"Logs are in {folder}, which is kept only if the soak fails.", flush=True)
@@ -230,6 +267,8 @@ def main():
     print(
         f"{rows:,} rows equal the unbroken run's, with no gap, repeat or deadlock ({time.monotonic() - began:.0f} s)."
     )
+    print(f"No trainer timed out. The longest wait was {soak.longest_wait:.1f} s.")
+    print(f"{soak.hub.failed} requests to the hub failed.")
     for name, samples in soak.memory.items():
         quarter = len(samples) // 4  # The first is left out, as windows and allocators are still filling.
         early, late = statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])

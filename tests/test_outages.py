@@ -3,6 +3,7 @@
 import itertools
 import re
 import signal
+import time
 
 import pytest
 
@@ -10,28 +11,15 @@ from activation_client import StateMismatchError
 from activation_server import outages
 from activation_server.buffer.rows import BEGINNING, Position
 from activation_server.errors import InputError
-from activation_server.tokens import logged, mixing, streamed
 from tests import tiny
-from tests.hub import CUT, Hub, parquet, run_with_hub
+from tests.hub import CUT, Hub, parquet, read_little_ahead, run_reading_little_ahead
 from tests.recording.support import run_record
 from tests.servers import eventually, write_config
+from tests.serving.calls import trainer
 from tests.streams import batches, places, read_rows, rows_of, stream_of
 from tests.tokens.helpers import numbered
 
 FILES = {f"train-{number}.parquet": parquet(numbered(20, f"f{number}-"), 20) for number in range(6)}
-
-
-def read_little_ahead(patch):
-    """So that the hub is still needed after the start."""
-    patch.setattr(streamed, "BUFFER_DOCUMENTS", 10)
-    patch.setattr(mixing, "BUNDLE_DOCUMENTS", 5)
-    patch.setattr(logged, "AHEAD_SEQUENCES", 8)
-    patch.setattr(logged, "_STEPS_AHEAD", 8)
-
-
-def run_reading_little_ahead(arguments):
-    read_little_ahead(pytest.MonkeyPatch())
-    run_with_hub(arguments)
 
 
 @pytest.fixture
@@ -65,14 +53,15 @@ def test_a_trainer_goes_through_outages_at_the_start_and_midway_and_gets_the_sam
 ):
     hub.fail(503)
     server = serve()
-    client = connect(server.address, start="beginning")
+    client = connect(server.address, start="beginning", name="patient", timeout=2)
     eventually(lambda: "Trying again" in server.stderr)
     hub.recover()
     first = batches(client, 2)
 
     hub.fail(503)
     rest = background(batches, client)
-    eventually(lambda: server.stderr.count("Trying again") == 2)
+    eventually(lambda: "Hub has been unreachable" in trainer(server.address, "patient").waiting)
+    time.sleep(2.5)
     hub.recover()
     disturbed = rows_of(first + rest.result(90))
 

@@ -64,7 +64,7 @@ def _remedy(device: torch.device, needs: dict[str, int], free: int) -> str:
         "forward": "model_batch_size",
         "buffers": "buffer_mult or max_passes" + ("" if device == _HOST else ", or set buffer_device = 'cpu'"),
         "indices": "buffer_mult or max_passes",
-        "windows": "window_bytes, buffer_mult or max_passes",
+        "windows": "buffer_mult, window_bytes or max_passes",
         "validation": "validation_rows",
     }
     largest = max(needs.keys() - {"weights"}, key=needs.__getitem__)

@@ -12,7 +12,7 @@ from activation_server.harvest.transfer import download, upload
 
 class Slots:
     def __init__(self, n_slots: int, n_sites: int, d_model: int, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._acts = torch.empty(n_slots, n_sites, d_model, dtype=torch.bfloat16, device=device)
         self._marks = torch.empty(n_slots, dtype=torch.int32, device=device)
 
@@ -21,17 +21,17 @@ class Slots:
 
         Nothing waits for a GPU until the result is called. Results must be called in order.
         """
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             arrived = download(*fresh) if fresh else list
             return lambda: self._exchange(move, arrived())
-        return download(*self._exchange(move, [part.to(self._device) for part in fresh or ()]))
+        return download(*self._exchange(move, [part.to(self.device) for part in fresh or ()]))
 
     def _exchange(self, move: Move, fresh: list[torch.Tensor]) -> list[torch.Tensor]:
-        from_slots = upload(move.from_slots, self._device)
+        from_slots = upload(move.from_slots, self.device)
         leaving = [self._acts.index_select(0, from_slots), self._marks.index_select(0, from_slots)]
         if fresh:
             direct_to, direct_from, to_slots = (
-                upload(indices, self._device) for indices in (move.direct_to, move.direct_from, move.to_slots)
+                upload(indices, self.device) for indices in (move.direct_to, move.direct_from, move.to_slots)
             )
             for store, incoming, outgoing in zip((self._acts, self._marks), fresh, leaving, strict=True):
                 outgoing.index_copy_(0, direct_to, incoming.index_select(0, direct_from))

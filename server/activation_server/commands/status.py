@@ -17,7 +17,7 @@ from rich.text import Text
 
 from activation_client.endpoint import Endpoint
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.errors import InputError
+from activation_server.errors import InputError, printable
 from activation_server.units import format_bytes
 
 _WATCH_SECONDS = 1.0
@@ -113,7 +113,7 @@ def _trainers(status: pb.GetStatusResponse) -> Table:
 
 def _plain(text: str) -> Text:
     """No markup is read, and no control character reaches the terminal."""
-    return Text("".join(character if character.isprintable() else repr(character)[1:-1] for character in text))
+    return Text(printable(text))
 
 
 def _split_name(split: int) -> str:

@@ -108,7 +108,7 @@ class Config(Table):
     max_passes: Count | Literal["auto"] = "auto"
     """How many places in the stream can be served at once. 'auto' is two, and more in host memory as needed."""
     stall_timeout: Positive = 30.0
-    """Seconds that a trainer may hold others back without reading."""
+    """Seconds that a trainer waits for slower or paused ones, or for a pass, before it comes first."""
 
     prompt_cache: Path | None = None
     """A folder in which to keep the activations of single prompts."""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from typing import Any
 
 from activation_server.buffer.rows import Position, Rows, Step, Stream, Trace
 from activation_server.recording.encoding import end_of, slice_rows
@@ -61,8 +62,11 @@ class FollowedStream:
     def _extend(self) -> Step:
         self._coming = self._coming or self._submit(next, self._harvest, None)
         if not self._coming.done():
-            return Step(self._latest.activity, buffer_fill=self._latest.buffer_fill, waits_for=self._coming)
-        step, self._coming = self._coming.result(), None
+            return self._wait_for(self._coming)
+        step = self._coming.result()
+        if step and step.rows and (storing := self._writer.obstacle(step.rows)):
+            return self._wait_for(storing)
+        self._coming = None
         if step is None:
             self._writer.finish()
             self._finished = True
@@ -73,6 +77,9 @@ class FollowedStream:
             self._writer.append(step.rows)
         self._latest = dataclasses.replace(step, rows=None)
         return self._latest
+
+    def _wait_for(self, future: Future[Any]) -> Step:
+        return Step(self._latest.activity, buffer_fill=self._latest.buffer_fill, waits_for=future)
 
     def _unstored_from(self, position: Position) -> Rows | None:
         if position < self._writer.stored:

@@ -73,6 +73,12 @@ class Writer:
         self._manifest = replace(self._manifest, validation=shards)
         self._list()
 
+    def obstacle(self, rows: Rows) -> Future[None] | None:
+        """What `append` would wait for: the last shard is still being stored, and these rows may complete another."""
+        is_storing = self._storing and not self._storing.done()
+        held = sum(len(part.labels) for part in (*self._pending, rows))
+        return self._storing if is_storing and held >= self.rows_per_shard else None
+
     def append(self, rows: Rows) -> None:
         """Takes the rows that follow `taken`, and keeps them uncopied. Raises if an earlier shard was not stored."""
         if not len(rows.labels):

@@ -169,7 +169,7 @@ class Feed:
         progressed, self._steps_reported = self._pump.steps_done != self._steps_reported, self._pump.steps_done
         if home is None:
             ahead = len(list(itertools.takewhile(lambda cursor: cursor is not self.cursor, schedule.queue)))
-            reason = f"all {schedule.max_passes} passes that max_passes allows are in use, so trainers take turns"
+            reason = f"all passes are in use (max_passes allows {schedule.max_passes}), so trainers take turns"
             return f"{reason}, and {ahead} are ahead of this one", progressed or not self._pump.is_stepping
         if outage := outages.current():
             return outage, True

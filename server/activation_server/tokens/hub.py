@@ -15,8 +15,9 @@ from activation_server import hub_client, outages
 from activation_server.config import Source
 from activation_server.errors import InputError, one_line
 from activation_server.hub_client import HUB
-from activation_server.tokens.documents import ATTENTION_COLUMN, Document, Documents, find_column, make_document
-from activation_server.tokens.formats import FORMATS, DataFile, arrow_cell, suffix_of
+from activation_server.local_file import LocalFile
+from activation_server.tokens.documents import Document, Documents
+from activation_server.tokens.formats import FORMATS, DataFile, suffix_of
 from activation_server.tokens.streamed import StreamedFiles
 from activation_server.tokens.tables import IndexedDocuments
 
@@ -27,37 +28,6 @@ _CARD_SETTINGS = (
     *("field", "filters", "columns", "encoding", "keep_linebreaks"),
     *("header", "names", "column_names", "skiprows", "quoting", "quotechar", "escapechar", "comment"),
 )
-
-
-class ArrowTable(IndexedDocuments):
-    """A memory-mapped `datasets.Dataset`."""
-
-    def __init__(self, dataset: Any, source: Source, identity: str) -> None:
-        import pyarrow
-
-        self.identity = identity
-        self.size = len(dataset)
-        self._label = source.label
-        self._name = find_column(dataset.column_names, source.column, source.label)
-        self._dataset = dataset.with_format(None).select_columns([self._name])
-        self._column = dataset.data.column(self._name)
-        self._attention = dataset.data.column(ATTENTION_COLUMN) if ATTENTION_COLUMN in dataset.column_names else None
-        items = getattr(self._column.type, "value_type", None)
-        self._holds_ids = items is not None and pyarrow.types.is_integer(items)
-
-    def row(self, index: int) -> Document:
-        # Going through the Dataset decodes its features, but would turn ids into Python integers one by one.
-        value = arrow_cell(self._column[index]) if self._holds_ids else self._dataset[index][self._name]
-        attention = None if self._attention is None else arrow_cell(self._attention[index])
-        return make_document(value, self._name, f"{self._label}, row {index},", attention)
-
-    def widths(self) -> tuple[int, int] | None:
-        import pyarrow.compute
-
-        if not self._holds_ids or self._column.null_count or not self.size:
-            return None
-        lengths = pyarrow.compute.min_max(pyarrow.compute.list_value_length(self._column))
-        return lengths["min"].as_py(), lengths["max"].as_py()
 
 
 @dataclass(frozen=True)
@@ -81,10 +51,19 @@ class HubFiles(StreamedFiles):
         self.listing = listing
 
 
-class HubTable(ArrowTable):
-    def __init__(self, dataset: Any, source: Source, listing: Listing) -> None:
-        super().__init__(dataset, source, listing.identity)
-        self.listing = listing
+class HubTable(IndexedDocuments):
+    def __init__(self, features: Any, source: Source, listing: Listing) -> None:
+        from activation_server.tokens.saved_table import SavedTable  # It imports pyarrow.
+
+        files = [LocalFile(Path(path), "downloaded file") for path in listing.files]
+        self._table = SavedTable(features, files, source, listing.identity)
+        self.identity, self.size, self.listing = listing.identity, self._table.size, listing
+
+    def row(self, index: int) -> Document:
+        return self._table.row(index)
+
+    def widths(self) -> tuple[int, int] | None:
+        return self._table.widths()
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -119,7 +98,7 @@ def open_hub(source: Source, split: str | None) -> Documents:
             splits = builder.as_dataset()
         split = _choose_split(source, split, list(splits))
         paths = [file["filename"] for file in splits[split].cache_files]
-        return HubTable(splits[split], source, Listing(f"{identity}/{split}", builder.hash, paths))
+        return HubTable(splits[split].features, source, Listing(f"{identity}/{split}", builder.hash, paths))
 
     split = _choose_split(source, split, list(builder.config.data_files))
     urls = sorted(builder.config.data_files[split])
@@ -139,8 +118,8 @@ def open_listed(source: Source, listing: Listing) -> Documents:
         return HubFiles(source, listing)
     datasets = _import_datasets(source)
     with _explained(f"the downloaded copy of {source.label} cannot be read"):
-        dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(path) for path in listing.files])
-    return HubTable(dataset, source, listing)
+        features = datasets.Dataset.from_file(listing.files[0]).features
+    return HubTable(features, source, listing)
 
 
 def is_reachable(source: Source) -> bool:

@@ -1,0 +1,71 @@
+"""The memory plan, the limits that it counts, and the passes that come on top of it."""
+
+import pytest
+import torch
+
+from activation_server import host_memory
+from activation_server.buffer.slots import BufferPool
+from activation_server.config.loading import validate
+from activation_server.errors import InputError
+from activation_server.serving.pass_limit import pass_limit
+from tests.streams import stream_of
+
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def no_slurm(monkeypatch):
+    for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE"):
+        monkeypatch.delenv(f"SLURM_{name}", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"": ("memory.max", 64 * MIB)}),
+        ("0::/slurm/job/step", {"slurm/job": ("memory.max", 64 * MIB), "slurm/job/step": ("memory.max", "max")}),
+        ("0::/\n4:memory:/slurm/job", {"memory/slurm/job": ("memory.limit_in_bytes", 64 * MIB)}),
+        ("4:cpu,memory:/docker/abc", {"memory": ("memory.limit_in_bytes", 64 * MIB)}),
+    ],
+    ids=["v2 container", "v2 job", "v1 job", "v1 container"],
+)
+def test_a_cgroups_limit_counts(tmp_path, groups, files):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(groups + "\n")
+    for folder, (name, limit) in files.items():
+        (group := tmp_path / "sys/fs/cgroup" / folder).mkdir(parents=True, exist_ok=True)
+        (group / name).write_text(f"{limit}\n")
+        (group / "memory.stat").write_text(f"anon {MIB}\nfile {9 * MIB}\ntotal_rss {MIB}\ntotal_cache {9 * MIB}\n")
+
+    assert (host_memory.usable_bytes(tmp_path), host_memory.free_bytes(tmp_path)) == (64 * MIB, 63 * MIB)
+
+
+@pytest.mark.parametrize("job", [{"MEM_PER_NODE": "6"}, {"MEM_PER_CPU": "2", "CPUS_ON_NODE": "3"}])
+def test_a_config_that_does_not_fit_its_slurm_job_is_refused(settings, monkeypatch, job):
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+
+    with pytest.raises(InputError, match=r"only 6(\.0)? MiB is free\. Lower .*window_bytes"):
+        stream_of(settings, window_bytes="4MiB")
+
+
+@pytest.mark.parametrize("key", ["model_batch_size", "buffer_mult", "validation_rows"])
+def test_the_refusal_names_the_key_that_is_too_large(settings, key):
+    with pytest.raises(InputError, match=f"Lower {key}"):
+        stream_of(settings, **{key: 10**11})
+
+
+def test_further_passes_take_half_of_the_memory_that_is_left_and_only_while_it_is_there(settings, monkeypatch):
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 100)
+    limit, given = (pass_limit(validate(settings | keys), 10, ceiling=16) for keys in ({}, {"max_passes": 3}))
+    assert (limit.now(2), given.now(2)) == (6, 3)
+
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 5)
+    assert (limit.now(0), limit.now(4), given.now(0)) == (2, 4, 3)
+
+
+def test_buffers_past_the_planned_ones_are_on_the_host():
+    pool = BufferPool(1, n_slots=4, n_sites=1, d_model=2, device=torch.device("meta"))
+    for _ in range(2):
+        with pool.lend() as planned, pool.lend() as further:
+            assert (planned.device.type, further.device.type) == ("meta", "cpu")
