@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from activation_client import BufferClient
-from activation_server.harvest.products import has_fast_products
+from activation_server.models.cpu_matmul import has_fast_products
 from benchmarks.arithmetic import flops_per_row, matmul_flops_per_second
 from benchmarks.measure import Samples, line, take_turns, verdict
 from benchmarks.processes import Relay, running

@@ -66,7 +66,7 @@ def run(rounds: int) -> list[str]:
     lines = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flags, small = write_inputs(folder), ["--max-shard-bytes", "64KiB"]
+        flags, small = write_inputs(folder), ["--max-file-bytes", "64KiB"]
         record = [sys.executable, "-m", "activation_server", "record", *flags, *small, "--out", folder / "done"]
         subprocess.run(list(map(str, record)), check=True, capture_output=True)
         modes = {

@@ -16,32 +16,33 @@ import grpc
 import numpy as np
 import torch
 
+from activation_client.layout import LABELS, RowLayout, to_bits
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.buffer.rows import LABEL, Description, Position, Rows, Step, Trace
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
 from activation_server.recording.writer import Writer
-from activation_server.serving.access import Access
-from activation_server.serving.opening import Served
-from activation_server.serving.pass_limit import PassLimit
-from activation_server.serving.passes import Policy
-from activation_server.serving.server import serve
-from activation_server.serving.service import StreamService
+from activation_server.rpc.access import Access
+from activation_server.rpc.server import serve
+from activation_server.rpc.service import Served, StreamService
+from activation_server.sharing.harvest_loop import PassLimit
+from activation_server.sharing.passes import Policy
+from activation_server.stream.interface import Description, Step, Trace
+from activation_server.stream.rows import Position, Rows
 
 SHAPE = (4096, 2, 2304)
 BATCH_BYTES = 2 * int(np.prod(SHAPE))
 N_BATCHES = 32
-_STEP_ROWS = 4 * 1023  # As the harvest gives them, so that batches do not line up with slabs.
+_STEP_ROWS = 4 * 1023  # As the harvest gives them, so that batches do not line up with the window's runs.
 
 
 class ReadyStream:
     description = Description(
         sites=[("a", "hook"), ("b", "hook")],
-        d_model=SHAPE[2],
+        layout=RowLayout((SHAPE[2],) * SHAPE[1]),
         batch_size=SHAPE[0],
         factors=[1.0, 1.0],
-        mean=np.zeros(SHAPE[1:], np.float32),
-        std=np.ones(SHAPE[1:], np.float32),
+        mean=np.zeros(SHAPE[1] * SHAPE[2], np.float32),
+        std=np.ones(SHAPE[1] * SHAPE[2], np.float32),
         fingerprint={"rows": "random"},
         config={},
     )
@@ -51,9 +52,9 @@ class ReadyStream:
 
     def read(self, start: Position) -> Generator[Step, None, None]:
         assert not start.row, "the window holds everything, so there is only the first pass"
-        acts = torch.randn(_STEP_ROWS, *SHAPE[1:]).bfloat16()
+        acts = to_bits(torch.randn(_STEP_ROWS, SHAPE[1] * SHAPE[2]).bfloat16())
         for page in range(N_BATCHES + 1):
-            labels = np.zeros(_STEP_ROWS, LABEL)
+            labels = np.zeros(_STEP_ROWS, LABELS)
             labels["page"], labels["offset"] = page, np.arange(_STEP_ROWS)
             yield Step("making rows", Rows(0, page * _STEP_ROWS, labels, acts))
 

@@ -4,11 +4,11 @@ import heapq
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from activation_server.buffer.rows import Position
-from activation_server.serving.passes import Cursor, Pass, Policy, Wait
-from activation_server.serving.schedule import Schedule
+from activation_server.sharing.passes import Cursor, Pass, Policy, Wait
+from activation_server.sharing.schedule import Schedule
+from activation_server.stream.rows import Position
 
 HARVEST_ROWS_PER_SECOND = 100_000
 BUFFER_ROWS = 4096 * 128  # The Gemma config's, and so the window's too.
@@ -70,16 +70,15 @@ class _Block:
     """Stands for a block's rows in a window, at a byte a row."""
 
     n_bytes = BLOCK_ROWS
-    labels = range(BLOCK_ROWS)
 
     def __init__(self, first_row: int) -> None:
         self.end = _position(first_row + BLOCK_ROWS)
 
-    def rows_before(self, position: Position) -> int:
-        return 0
+    def since(self, position: Position) -> Self:
+        return self
 
-    def after(self, count: int) -> Position:
-        return self.end
+    def __getitem__(self, part: slice) -> Self:
+        return self
 
 
 class Scheduled:

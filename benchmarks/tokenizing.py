@@ -11,10 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from activation_server.checkpoints import resolve_checkpoints
 from activation_server.config import Config
+from activation_server.models.checkpoints import resolve_checkpoints
 from activation_server.tokens.corpus import open_corpus
-from activation_server.tokens.demo import PythonTexts, demo_sources
+from activation_server.tokens.sources.demo import PythonTexts, demo_sources
 from activation_server.tokens.vocabulary import load_vocabulary
 from benchmarks.measure import Samples, line, verdict
 

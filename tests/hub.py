@@ -15,7 +15,8 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 
-from activation_server.tokens import logged, mixing, streamed
+from activation_server.tokens import mixing, read_ahead
+from activation_server.tokens.sources import files
 
 DROP, CUT = "drop", "cut"
 """Faults besides a status: close the connection with no answer, or halfway through the body."""
@@ -166,10 +167,10 @@ def run_with_hub(arguments):
 
 def read_little_ahead(patch):
     """So that the hub is still needed after the start."""
-    patch.setattr(streamed, "BUFFER_DOCUMENTS", 10)
+    patch.setattr(files, "BUFFER_DOCUMENTS", 10)
     patch.setattr(mixing, "BUNDLE_DOCUMENTS", 5)
-    patch.setattr(logged, "AHEAD_SEQUENCES", 8)
-    patch.setattr(logged, "_STEPS_AHEAD", 8)
+    patch.setattr(read_ahead, "AHEAD_SEQUENCES", 8)
+    patch.setattr(read_ahead, "_STEPS_AHEAD", 8)
 
 
 def run_reading_little_ahead(arguments):

@@ -8,13 +8,14 @@ import torch
 import transformers
 
 from activation_client import EndOfStream
-from activation_server.buffer.assembly import open_stream
-from activation_server.buffer.rows import BEGINNING
+from activation_client.layout import from_bits
 from activation_server.config.loading import validate
+from activation_server.stream.live_setup import set_up_live
+from activation_server.stream.rows import BEGINNING
 
 
 def stream_of(settings, **changes):
-    return open_stream(validate(settings | changes))
+    return set_up_live(validate(settings | changes))
 
 
 def read_rows(stream, start=BEGINNING, at_least=None):
@@ -27,7 +28,14 @@ def read_rows(stream, start=BEGINNING, at_least=None):
             if at_least and count >= at_least:
                 break
     epochs = np.concatenate([np.full(len(rows.labels), rows.epoch) for rows in parts])
-    return np.concatenate([rows.labels for rows in parts]), epochs, torch.cat([rows.acts for rows in parts])
+    return np.concatenate([rows.labels for rows in parts]), epochs, acts_of(stream, parts)
+
+
+def acts_of(stream, parts):
+    """bfloat16 [rows, sites, d_model]"""
+    layout = stream.description.layout
+    values = np.concatenate([np.zeros((0, layout.width), np.int16), *(rows.values for rows in parts)])
+    return layout.stack(from_bits(values))
 
 
 def places(labels):

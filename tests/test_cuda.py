@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from activation_client import BufferClient
-from activation_server.buffer.rows import BEGINNING, Position
 from activation_server.errors import InputError
-from activation_server.harvest.cut import LAYOUTS
+from activation_server.models.huggingface import LAYOUTS
+from activation_server.stream.rows import BEGINNING, Position
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 from tests.streams import batches, hidden_states, read_rows, rows_of, stream_of

@@ -10,7 +10,10 @@ import activation_client
 from activation_server.config import Config, Model, Source
 
 ROOT = Path(__file__).parents[1]
-STAGES = ["config", "tokens", "harvest", "buffer", "recording", "prompts", "serving", "cluster", "commands"]
+STAGES = [
+    *("config", "storage", "models", "tokens", "harvest", "buffer", "stream"),
+    *("recording", "prompts", "sharing", "rpc", "cluster", "commands"),
+]
 
 
 def imports_under(folder):
@@ -28,10 +31,10 @@ def test_a_stage_imports_only_earlier_stages_and_its_own_libraries(stage):
     imported = imports_under(ROOT / "server" / "activation_server" / stage)
     later = {f"activation_server.{name}" for name in STAGES[STAGES.index(stage) + 1 :]}
     owners = {
-        "grpc": ["serving", "cluster", "commands"],
+        "grpc": ["rpc", "cluster", "commands"],
         "ray": ["cluster"],
-        "transformer_lens": ["harvest"],
-        "peft": ["harvest"],
+        "transformer_lens": ["models"],
+        "peft": ["models"],
         "datasets": ["tokens"],
     }
 
@@ -60,3 +63,19 @@ def test_every_link_in_the_docs_leads_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
+
+
+def test_the_sharing_policy_knows_nothing_of_the_protocol():
+    assert not [
+        name for name in imports_under(ROOT / "server/activation_server/sharing") if "activation_client" in name
+    ]
+
+
+def test_the_internals_page_names_every_stage_and_only_files_that_exist():
+    text = (ROOT / "docs" / "internals.md").read_text()
+    sources = [str(path) for folder in ("client", "server", "tests") for path in (ROOT / folder).rglob("*.py")]
+
+    assert [stage for stage in STAGES if f"`{stage}/`" not in text] == []
+    assert [
+        name for name in re.findall(r"`([\w/]+\.py)`", text) if not any(s.endswith("/" + name) for s in sources)
+    ] == []

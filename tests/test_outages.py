@@ -8,9 +8,9 @@ import time
 import pytest
 
 from activation_client import StateMismatchError
-from activation_server import outages
-from activation_server.buffer.rows import BEGINNING, Position
 from activation_server.errors import InputError
+from activation_server.storage import outages
+from activation_server.stream.rows import BEGINNING, Position
 from tests import tiny
 from tests.hub import CUT, Hub, parquet, read_little_ahead, run_reading_little_ahead
 from tests.recording.support import run_record

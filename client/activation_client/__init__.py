@@ -1,6 +1,14 @@
 """Reads batches of activations from an activation server, a recording or a prompt cache."""
 
 from activation_client.client import Batch, BufferClient
+from activation_client.disk.prompt_cache import (
+    ActivationsMismatchError,
+    ActivationsMissingError,
+    GetActivationsError,
+    load_activations,
+)
+from activation_client.disk.recording import Recording
+from activation_client.disk.recording_format import RecordingError
 from activation_client.errors import (
     ActivationError,
     AuthenticationError,
@@ -13,14 +21,6 @@ from activation_client.errors import (
 from activation_client.folding import fold_factors
 from activation_client.info import Info, Site
 from activation_client.lookups import PromptActivations, TracedSequence
-from activation_client.prompts import (
-    ActivationsMismatchError,
-    ActivationsMissingError,
-    GetActivationsError,
-    load_activations,
-)
-from activation_client.recording import Recording
-from activation_client.recording_format import RecordingError
 
 __all__ = [
     "ActivationError",

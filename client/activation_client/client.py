@@ -12,16 +12,16 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from activation_client import forks, ring
-from activation_client.endpoint import Endpoint
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, describe, pick_sites
-from activation_client.landing import Arrival, landing_for, resolve_device, to_device
+from activation_client.layout import ELEMENT, RowLayout, batch_labels
 from activation_client.lookups import Prompt, PromptActivations, TracedSequence, prompt_request, raw_activations
 from activation_client.options import subscription, whole_number
-from activation_client.patience import log
-from activation_client.reader import Reader
 from activation_client.state import State
+from activation_client.stream import carriers, forks
+from activation_client.stream.endpoint import Endpoint, WaitTimer, log
+from activation_client.stream.prefetch import Prefetcher
+from activation_client.stream.to_device import Arrival, memory_for, resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 
 
@@ -99,7 +99,7 @@ class BufferClient:
             world_size=world_size,
             start=start,
             on_gap=on_gap,
-            wants_ring=shared_memory and ring.AVAILABLE,
+            wants_ring=shared_memory and carriers.HAS_RINGS,
         )
         self._dtype = dtype
         self._device = device
@@ -108,8 +108,8 @@ class BufferClient:
         self._timeout = timeout
         self._state = State(split)
         self._info: Info | None = None
-        self._reader: Reader | None = None
-        self._stop_reader: Callable[[], object] | None = None
+        self._prefetcher: Prefetcher | None = None
+        self._stop_prefetcher: Callable[[], object] | None = None
         self._closed = False
         self._made_in_worker = torch.utils.data.get_worker_info() is not None
 
@@ -123,10 +123,8 @@ class BufferClient:
     def next_batch(self) -> Batch:
         """Like `next`, with each row's token and origin."""
         arrival, waited = self._wait()
-        acts, header = self._activations(arrival), arrival.header
-        columns = [(header.token_ids, "<i4"), (header.sequences, "<i8"), (header.positions, "<i4")]
-        labels = torch.from_numpy(np.stack([np.frombuffer(data, layout) for data, layout in columns]))
-        batch = Batch(acts, *to_device(labels, acts.device))
+        acts = self._activations(arrival)
+        batch = Batch(acts, *to_device(batch_labels(arrival.labels), acts.device))
         self._advance(arrival, waited)
         return batch
 
@@ -224,16 +222,21 @@ class BufferClient:
     def _wait(self) -> tuple[Arrival, float]:
         forks.refuse_if_inherited()
         began = time.monotonic()
-        reader = self._reader or self._start_reader()
+        prefetcher = self._prefetcher or self._start_prefetcher()
+        timer, progress = WaitTimer(self._endpoint.address, self._timeout), prefetcher.progress
         try:
-            return reader.peek(self._timeout), time.monotonic() - began
+            advances = progress.advances
+            while (arrival := prefetcher.peek()) is None:
+                timer.check(progress.reason, progressed=progress.advances != advances)
+                advances = progress.advances
+            return arrival, time.monotonic() - began
         except (EndOfStream, StreamTimeoutError):
             raise
         except ActivationError:
             self._restart_at(self._state)  # So that the next call tries again, perhaps with a mended server.
             raise
 
-    def _start_reader(self) -> Reader:
+    def _start_prefetcher(self) -> Prefetcher:
         if self._closed:
             raise ActivationError("The client is closed.")
         worker = torch.utils.data.get_worker_info()
@@ -248,27 +251,31 @@ class BufferClient:
         self._device = resolve_device(self._device)
         rows_wanted = None if self._max_rows is None else self._max_rows - self._state.rows
         forks.before_channel()
-        reader = Reader(self._endpoint, subscribe, self._state.shard_rows, landing_for(self._device), rows_wanted)
-        # In this order, wherever Ctrl-C lands, a thread that runs can be stopped and `_reader` is one that runs.
-        self._stop_reader = weakref.finalize(self, reader.stop)  # Also runs at exit.
-        reader.start()
-        self._reader = reader
-        return reader
+        prefetcher = Prefetcher(
+            self._endpoint, subscribe, memory_for(self._device), self._state.shard_rows, rows_wanted
+        )
+        # In this order, wherever Ctrl-C lands, a thread that runs can be stopped and `_prefetcher` is one that runs.
+        self._stop_prefetcher = weakref.finalize(self, prefetcher.stop)  # Also runs at exit.
+        prefetcher.start()
+        self._prefetcher = prefetcher
+        return prefetcher
 
     def _restart_at(self, state: State) -> None:
-        self._reader, self._state = None, state
-        if self._stop_reader:
-            self._stop_reader()
+        self._prefetcher, self._state = None, state
+        if self._stop_prefetcher:
+            self._stop_prefetcher()
 
     def _activations(self, arrival: Arrival) -> torch.Tensor:
-        acts = arrival.payload().view(torch.bfloat16).view(arrival.header.rows, -1, arrival.info.d_model)
-        acts = acts.to(self._device)
+        sites = pick_sites(len(arrival.info.sites), list(self._subscribe.sites))
+        layout = RowLayout.of(arrival.info).select(sites)
+        values = arrival.payload().view(ELEMENT).view(-1, layout.width).to(self._device)
         if not self._normalize:
-            factors = torch.tensor(list(arrival.info.identity.factors), dtype=torch.float32, device="cpu")
-            factors = factors[pick_sites(len(factors), list(self._subscribe.sites)), None]
-            acts = acts / to_device(factors, acts.device)
-        acts = acts.to(self._dtype)
-        return acts[:, 0] if self._one_site else acts
+            factors = layout.spread([arrival.info.identity.factors[site] for site in sites])
+            values = values / to_device(factors, values.device)
+        return self._shaped(values, layout)
+
+    def _shaped(self, values: torch.Tensor, layout: RowLayout) -> torch.Tensor:
+        return (values if self._one_site else layout.stack(values)).to(self._dtype)
 
     def _advance(self, arrival: Arrival, waited: float) -> None:
         """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""
@@ -288,8 +295,8 @@ class BufferClient:
             skipped_rows=state.skipped_rows + header.skipped_rows,
             shard_rows=arrival.shard_rows,
         )
-        # If Ctrl-C lands in between, there is no reader, and the next call starts one from whichever state is set.
-        reader, self._reader = self._reader, None
-        assert reader is not None
-        reader.pop(waited)
-        self._state, self._reader = advanced, reader
+        # If Ctrl-C lands in between, there is no prefetcher, and the next call starts one from whichever state is set.
+        prefetcher, self._prefetcher = self._prefetcher, None
+        assert prefetcher is not None
+        prefetcher.pop(waited)
+        self._state, self._prefetcher = advanced, prefetcher

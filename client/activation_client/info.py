@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from activation_client.errors import RequestError
+from activation_client.layout import RowLayout
 from activation_client.v1 import activations_pb2 as pb
 
 
@@ -53,15 +54,17 @@ def pick_sites(n_sites: int, sites: list[int]) -> list[int]:
 
 def describe(info: pb.Info, sites: list[int], batch_size: int, normalized: bool) -> Info:
     sites = pick_sites(len(info.sites), sites)
+    whole = RowLayout.of(info)
+    layout = whole.select(sites)
     factors = tuple(info.identity.factors[site] for site in sites)
 
     def statistic(data: bytes) -> torch.Tensor:
-        values = torch.from_numpy(np.frombuffer(data, "<f4").reshape(-1, info.d_model)[sites])
-        return values if normalized else values / torch.tensor(factors, device="cpu")[:, None]
+        values = torch.from_numpy(whole.pick(np.frombuffer(data, "<f4"), sites))
+        return layout.stack(values if normalized else values / layout.spread(factors))
 
     return Info(
         sites=tuple(Site(info.sites[site].model, info.sites[site].hook) for site in sites),
-        d_model=info.d_model,
+        d_model=layout.d_model,
         batch_size=batch_size or info.batch_size,
         factors=factors,
         normalized=normalized,

@@ -8,7 +8,7 @@ import sys
 from typing import NoReturn
 
 from activation_server.errors import InputError, printable
-from activation_server.logs import log, log_to_stderr
+from activation_server.logging_setup import log, log_to_stderr
 
 
 def main(argv: list[str] | None = None) -> NoReturn:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.randomness import draw, permutation, permuted
-from activation_server.tokens.sequence import TokenSequence
+from activation_server.tokens.sequences import TokenSequence
 
 
 def play(masks, capacity, forward=1, first_page=0, seed=0, epoch=0):

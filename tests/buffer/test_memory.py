@@ -7,7 +7,7 @@ from activation_server import host_memory
 from activation_server.buffer.slots import BufferPool
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
-from activation_server.serving.pass_limit import pass_limit
+from activation_server.sharing.harvest_loop import pass_limit
 from tests.streams import stream_of
 
 MIB = 1 << 20
@@ -65,7 +65,7 @@ def test_further_passes_take_half_of_the_memory_that_is_left_and_only_while_it_i
 
 
 def test_buffers_past_the_planned_ones_are_on_the_host():
-    pool = BufferPool(1, n_slots=4, n_sites=1, d_model=2, device=torch.device("meta"))
+    pool = BufferPool(1, n_slots=4, width=2, device=torch.device("meta"))
     for _ in range(2):
         with pool.lend() as planned, pool.lend() as further:
             assert (planned.device.type, further.device.type) == ("meta", "cpu")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from activation_server.buffer.rows import Position, PositionError
 from activation_server.errors import InputError
+from activation_server.stream.rows import Position, PositionError
 from tests import tiny
 from tests.streams import hidden_states, places, read_rows, stream_of
 

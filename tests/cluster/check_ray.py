@@ -135,7 +135,7 @@ def test_a_recording_holds_the_live_order_whatever_is_killed(
     broken = record("broken")
     eventually(lambda: list((tmp_path / "broken").glob("train-*.safetensors")))
     broken.signal(signal.SIGSTOP)
-    next(each for each in descendants() if "HarvestingShard" in " ".join(each.cmdline())).kill()
+    next(each for each in descendants() if "ServingShard" in " ".join(each.cmdline())).kill()
     broken.signal(signal.SIGCONT)
     assert broken.wait() == 0 and "Ray has restarted it" in broken.stderr
     replayed = connect(launch("serve", "--replay", tmp_path / "unbroken", "--port", 0).address)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from activation_server.buffer.share import Share
+from activation_client.layout import to_bits
 from activation_server.cluster.front import Front
-from activation_server.cluster.roster import Member
-from activation_server.cluster.shard import Report
-from activation_server.serving.access import Access
-from activation_server.serving.server import serve
+from activation_server.cluster.shard import ShardState
+from activation_server.cluster.supervisor import Member
+from activation_server.rpc.access import Access
+from activation_server.rpc.server import serve
+from activation_server.stream.one_shard import OneShard
 from tests.serving.numbered import PAGE_ROWS, Numbered, values
 
 
@@ -28,11 +29,11 @@ class NumberedShard(Numbered):
         for step in super().read(start):
             if step.rows:
                 acts = values(step.rows.labels["sequence"] * self.shards + self.shard, d_model=self.d_model)
-                step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, acts=acts))
+                step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, values=to_bits(acts.flatten(1))))
             yield step
 
     def open(self, report):
-        return dataclasses.replace(super().open(report), stream=Share(self, self.shard, self.shards))
+        return dataclasses.replace(super().open(report), stream=OneShard(self, self.shard, self.shards))
 
 
 def in_order(*lengths):
@@ -43,25 +44,30 @@ def in_order(*lengths):
 
 
 @dataclasses.dataclass(frozen=True)
-class ListedRoster:
+class ListedSupervisor:
     """The shards are wherever a file says."""
 
     path: Path
 
     @property
     def members(self):
-        return [Member(None, Report(address=address)) for address in self.path.read_text().split()]
+        return [Member(None, ShardState(address=address)) for address in self.path.read_text().split()]
 
     @property
     def size(self):
         return len(self.members)
 
+    token = None
+
+    def addresses(self):
+        return self.path.read_text().split()
+
     def waiting(self, shard=None):
         return None
 
-    start = check = waiting
+    start = check = epoch_rows = waiting
 
 
 def serve_front(path):
-    serve(Front(ListedRoster(path)), Access(port=0))
+    serve(Front(ListedSupervisor(path)), Access(port=0))
     os._exit(0)

@@ -4,12 +4,13 @@ import contextlib
 import functools
 
 import numpy as np
-import torch
 
-from activation_server.buffer.assembly import open_stream
-from activation_server.buffer.rows import BEGINNING, LABEL
-from activation_server.buffer.share import Share
+from activation_client.layout import LABELS
 from activation_server.config.loading import validate
+from activation_server.stream.live_setup import set_up_live
+from activation_server.stream.one_shard import OneShard
+from activation_server.stream.rows import BEGINNING
+from tests.streams import acts_of
 from tests.tokens.helpers import write_texts
 
 
@@ -26,8 +27,8 @@ def shares_of(settings):
         calibrations.append(calibrations[0] if calibrations else own())
         return calibrations[0]
 
-    opened = functools.partial(open_stream, config, agree=agree)
-    return [Share(opened(shard=shard), shard, config.shards) for shard in range(config.shards)]
+    opened = functools.partial(set_up_live, config, agree=agree)
+    return [OneShard(opened(shard=shard), shard, config.shards) for shard in range(config.shards)]
 
 
 def merged(shares, start=BEGINNING):
@@ -36,12 +37,10 @@ def merged(shares, start=BEGINNING):
     for share in shares:
         with contextlib.closing(share.read(start)) as steps:
             parts += [step.rows for step in steps if step.rows]
-    labels = np.concatenate([np.zeros(0, LABEL), *(rows.labels for rows in parts)])
+    labels = np.concatenate([np.zeros(0, LABELS), *(rows.labels for rows in parts)])
     epochs = np.array([rows.epoch for rows in parts for _ in rows.labels], int)
-    description = shares[0].description
-    nothing = torch.zeros(0, len(description.sites), description.d_model, dtype=torch.bfloat16)
     order = np.lexsort((labels["offset"], labels["page"], epochs))
-    return labels[order], epochs[order], torch.cat([nothing, *(rows.acts for rows in parts)])[order]
+    return labels[order], epochs[order], acts_of(shares[0], parts)[order]
 
 
 def expected_rows(settings):

@@ -8,7 +8,7 @@ from activation_server.cluster.options import ClusterOptions
 from activation_server.cluster.placement import gpus_per_shard, require_ray
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
-from activation_server.serving.access import Access
+from activation_server.rpc.access import Access
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,6 @@ from activation_server.serving.access import Access
         (["--shards", 2, "--advertise", "{node}:{port}"], "may use {ip}"),
         (["--shards", 2, "--advertise", "localhost"], "HOST:PORT"),
         (["--shards", 2, "--shard-port", 65535], "no room for 2 ports"),
-        (["--shards", 2, "--shard-port", 7000, "--record", "out"], "no effect with --record"),
     ],
 )
 def test_a_wrong_flag_is_refused_with_the_cause(serve, flags, words):
@@ -73,5 +72,6 @@ def test_a_shard_listens_no_more_widely_than_the_front():
     assert options.access_of(1, Access(metrics_port=9000), None) == Access(port=7001)
     assert options.access_of(1, Access("0.0.0.0"), "192.0.2.1").host == "0.0.0.0"
     assert options.access_of(1, Access("192.0.2.2"), "192.0.2.1").host == "192.0.2.1"
+    assert options.access_of(1, Access(token="own", is_private=True), "192.0.2.1").host == "192.0.2.1"
     with pytest.raises(InputError, match="keeps the service to one machine"):
         options.access_of(1, Access(), "192.0.2.1")

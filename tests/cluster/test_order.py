@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from activation_client.rotation import Rotation, place_of
+from activation_client.stream.shard_order import ShardOrder, place_of
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.buffer.rows import Position
+from activation_server.stream.rows import Position
 from tests.cluster.support import merged, ragged, shares_of
 
 
@@ -24,7 +24,7 @@ def shards_places(draw):
 
 def walk(places, random, lost=()):
     """The places that a trainer reads, and the rotation at the end. A shard never offers its `lost` rows."""
-    rotation, read = Rotation([0] * len(places)), []
+    rotation, read = ShardOrder([0] * len(places)), []
     unoffered = [collections.deque(enumerate(own)) for own in places]
     offered = [collections.deque() for _ in places]
     while (span := rotation.next(random.randint(1, 6))) or rotation.lacking:

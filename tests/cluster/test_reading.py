@@ -9,7 +9,7 @@ import torch
 
 from activation_client import EndOfStream, RequestError, ServerError, StateMismatchError, StreamTimeoutError
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.cluster.status import merge_statuses
+from activation_server.cluster.front import merge_statuses
 from tests.cluster.numbered import NumberedShard, in_order, serve_front
 from tests.servers import eventually
 from tests.serving import calls

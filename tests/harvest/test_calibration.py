@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from activation_client.layout import RowLayout
 from activation_server.errors import InputError
-from activation_server.harvest.calibration import Calibration, estimate
-from activation_server.harvest.saved_calibration import load_or_estimate
+from activation_server.harvest.calibration import Calibration, estimate, load_or_estimate
 from tests import tiny
 from tests.streams import read_rows, stream_of
 
@@ -22,7 +22,9 @@ def with_norms(*norms_by_site):
 
 
 def factors_of(rows, outlier_ratio=None):
-    return estimate(lambda purpose: rows.split(3), outlier_ratio, site_name).factors("mean_norm", site_name)
+    return estimate(lambda purpose: rows.flatten(1).split(3), RowLayout((4, 4)), outlier_ratio, site_name).factors(
+        "mean_norm", site_name
+    )
 
 
 def test_a_factor_is_the_root_of_the_width_over_the_mean_norm():
@@ -49,7 +51,7 @@ def test_a_site_of_zeros_cannot_be_normalized():
 def test_the_spread_is_exact_beside_a_huge_mean():
     rows = 10_000 + torch.randn(3000, 2, 4, generator=torch.Generator().manual_seed(0))
 
-    found = estimate(lambda purpose: rows.split(1000), None, site_name)
+    found = estimate(lambda purpose: rows.flatten(1).split(1000), RowLayout((4, 4)), None, site_name)
 
     np.testing.assert_allclose(found.mean, rows.double().mean(0), rtol=1e-7)
     np.testing.assert_allclose(found.std, rows.double().std(0, correction=0), rtol=1e-4)

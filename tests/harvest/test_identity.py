@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from activation_server.checkpoints import resolve_checkpoints
 from activation_server.config.loading import validate
+from activation_server.models.checkpoints import resolve_checkpoints
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 from tests.streams import hidden_states

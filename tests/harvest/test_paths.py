@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from activation_server.harvest.cut import LAYOUTS
+from activation_server.models.huggingface import LAYOUTS
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 from tests.streams import hidden_states
@@ -123,7 +123,7 @@ def test_any_other_hook_takes_the_bridge_and_reads_pad_ids_as_tokens(architectur
     model.get_submodule(module).register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     hidden_states(model, ids, 0)
 
-    assert harvester.plan.d_model == width
+    assert harvester.plan.layout.d_model == width
     assert_close(harvester.run(ids)[:, :, 0], inputs[0])
 
 

@@ -8,11 +8,11 @@ import safetensors.torch
 import torch
 from transformers import modeling_utils
 
-from activation_server.checkpoints import resolve_checkpoints
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import plan_harvest
+from activation_server.models.checkpoints import resolve_checkpoints
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 from tests.streams import hidden_states

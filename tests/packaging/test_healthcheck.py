@@ -43,8 +43,8 @@ def serve_once_a_file_exists(arguments):
     from activation_server.commands import serve
 
     gate, *argv = arguments
-    open_stream = serve.open_stream
-    serve.open_stream = lambda *given: eventually(Path(gate).exists) and open_stream(*given)
+    set_up_live = serve.set_up_live
+    serve.set_up_live = lambda *given: eventually(Path(gate).exists) and set_up_live(*given)
     main(argv)
 
 

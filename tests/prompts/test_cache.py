@@ -10,12 +10,12 @@ import torch
 from filelock import FileLock
 
 from activation_client import ActivationsMissingError, GetActivationsError, load_activations
-from activation_server.checkpoints import Checkpoint, Snapshot, resolve_checkpoints
 from activation_server.config import Model
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import plan_harvest
+from activation_server.models.checkpoints import Checkpoint, Snapshot, resolve_checkpoints
 from activation_server.prompts.cache import Prompt, PromptCache
 from tests.prompts.test_loading import HELLO, write_entry
 from tests.streams import hidden_states
@@ -59,7 +59,7 @@ def test_each_models_raw_values_are_filed_in_pattern_lenss_layout_and_reused(set
     checkpoints = resolve_checkpoints(config)
     harvester = Harvester(config, plan_harvest(config, checkpoints))
     first = cache_in(tmp_path, models=checkpoints, hooks=hooks).get(
-        prompt("hello", ids), lambda x: harvester.run([x])[0]
+        prompt("hello", ids), lambda x: harvester.plan.layout.stack(harvester.run([x])[0])
     )
     expected = torch.stack([hidden_states(model, [ids], block)[0] for model in pair for block in (3, 1)], dim=1)
 
@@ -219,7 +219,7 @@ def test_a_disk_that_is_full_at_the_start_costs_a_warning_and_is_used_once_it_ha
 
 
 def test_a_lock_that_is_held_at_the_start_costs_a_warning(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("activation_server.prompts.store._LOCK_SECONDS", 0)
+    monkeypatch.setattr("activation_server.prompts.cache._LOCK_SECONDS", 0)
     with FileLock(tmp_path / ".activation-server" / "lock"):
         cache = cache_in(tmp_path)
         assert "cannot be used just now" in caplog.text and was_computed(cache, prompt("hello"))

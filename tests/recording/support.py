@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from activation_server.buffer.rows import LABEL, Description, Rows, Step
+from activation_client.layout import LABELS, RowLayout, to_bits
 from activation_server.commands import record as record_command
 from activation_server.commands.parser import build_parser
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
 from activation_server.recording.writer import Writer
+from activation_server.stream.interface import Description, Step
+from activation_server.stream.rows import Rows
 from tests.servers import write_config
 
 ROW_BYTES = 128  # Of the tiny pair.
@@ -54,19 +56,19 @@ class Counting:
 
     def __init__(self, *rows_in_epochs, step_rows=5):
         self._epochs, self._step_rows = rows_in_epochs, step_rows
-        sites, zeros = [("a", "hook_embed"), ("b", "blocks.3.hook_resid_pre")], np.zeros((2, 6), np.float32)
-        self.description = Description(sites, 6, 2, [1.0, 0.5], zeros, zeros + 1, {"seed": 0}, {})
+        sites, zeros = [("a", "hook_embed"), ("b", "blocks.3.hook_resid_pre")], np.zeros(12, np.float32)
+        self.description = Description(sites, RowLayout((6, 6)), 2, [1.0, 0.5], zeros, zeros + 1, {"seed": 0}, {})
 
     def read(self, start):
         before = 0
         for epoch, count in enumerate(self._epochs):
             for first in range(max(0, start.row - before), count, self._step_rows):
                 here = np.arange(first, min(first + self._step_rows, count))
-                labels = np.zeros(len(here), LABEL)
+                labels = np.zeros(len(here), LABELS)
                 labels["page"], labels["offset"] = here // 3, here % 3 * 2  # As if filters had left gaps.
                 labels["sequence"], labels["token_id"] = before + here, 255_999
-                acts = torch.from_numpy((before + here) % 256).bfloat16()[:, None, None].expand(-1, 2, 6)
-                yield Step("counting", Rows(epoch, before + first, labels, acts.contiguous()))
+                acts = torch.from_numpy((before + here) % 256).bfloat16()[:, None].expand(-1, 12)
+                yield Step("counting", Rows(epoch, before + first, labels, to_bits(acts.contiguous())))
             before += count
 
     def validation(self):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from activation_client import Recording, RecordingError, RequestError, Site
-from activation_client.recording_format import checksum
+from activation_client.disk.recording_format import checksum
 from activation_server.recording.replay import ReplayStream
 from tests.recording.support import Counting, contents, edit_manifest, flip_bit, read_plainly, record_stream
 from tests.streams import hidden_states, places, read_rows, stream_of
@@ -28,7 +28,7 @@ def code_on_the_page(folder):
 
 def test_the_pages_code_reads_the_live_streams_rows_with_only_json_and_safetensors(settings, recording):
     page, stream = code_on_the_page(recording), stream_of(settings)
-    shards, (labels, _, acts) = list(page["read_shards"](recording)), read_rows(stream)
+    shards, (labels, _, acts) = list(page["read_files"](recording)), read_rows(stream)
     manifest = json.loads((recording / "manifest.json").read_text())
 
     assert torch.equal(torch.cat([shard["activations"] for shard in shards]), acts)
@@ -106,9 +106,9 @@ def test_verify_names_each_missing_cut_and_altered_shard(launch, recording, made
 
     def named(process):
         assert process.wait() == 1 and "Traceback" not in process.stderr
-        return re.findall(r"Shard (\S+)\.safetensors .* is (missing|cut|altered)", process.stdout)
+        return re.findall(r"File (\S+)\.safetensors .* is (missing|cut|altered)", process.stdout)
 
-    assert sound.wait() == 0 and sound.stdout.startswith("complete: 464 rows and 44 validation rows in 11 shards")
+    assert sound.wait() == 0 and sound.stdout.startswith("complete: 464 rows and 44 validation rows in 11 files")
     assert named(quick) == [("validation-000000", "cut"), ("train-000001", "missing")]
     assert named(deep) == [*named(quick), ("train-000007", "altered")]
 
@@ -123,7 +123,7 @@ def test_verify_names_each_missing_cut_and_altered_shard(launch, recording, made
         (lambda m: m.update(complete="false"), "complete is 'false'"),
         (lambda m: m.update(sites=None), "damaged"),
         (lambda m: m.update(d_model=16), "mean and std"),
-        (lambda m: m["train"].pop(), "rows is 464, and its shards hold 450"),
+        (lambda m: m["train"].pop(), "rows is 464, and its files hold 450"),
         (lambda m: m["train"].pop(3), "out of order"),
         (lambda m: m["train"][0].update(file="../train-000000.safetensors"), "out of order"),
         (lambda m: (m["train"][0].update(rows=49), m.update(rows=463)), r"\[50\], and the manifest says I64 \[49\]"),

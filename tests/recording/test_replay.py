@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from activation_client import BufferClient, ServerError, StateMismatchError
-from activation_server.buffer.rows import BEGINNING, Position, PositionError
 from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
+from activation_server.stream.rows import BEGINNING, Position, PositionError
 from tests.recording.support import (
     ROW_BYTES,
     Counting,
@@ -89,7 +89,7 @@ def test_a_state_just_past_the_recorded_rows_is_refused_by_every_other_stream(se
 def test_later_epochs_hold_every_row_once_in_a_new_order_and_can_be_entered_anywhere(
     tmp_path, monkeypatch, rows_per_shard
 ):
-    for module in ("reader", "reshuffle"):
+    for module in ("reader", "replay"):
         monkeypatch.setattr(f"activation_server.recording.{module}._STEP_BYTES", 24 * 6)
     folder = str(record_stream(Counting(25, 15), tmp_path / "out", 24 * rows_per_shard))
     labels, epochs, acts = read_rows(ReplayStream(folder, epochs=3))

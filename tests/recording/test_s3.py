@@ -10,10 +10,10 @@ import s3fs
 import torch
 
 from activation_client import BufferClient, Recording, RecordingError
-from activation_server import outages
-from activation_server.buffer.rows import BEGINNING
 from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
+from activation_server.storage import outages
+from activation_server.stream.rows import BEGINNING
 from tests.recording.support import ROW_BYTES, Counting, contents, read_plainly, record_stream, run_record
 from tests.servers import eventually, write_config
 from tests.streams import read_rows

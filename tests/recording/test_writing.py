@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from activation_client import Recording, RecordingError
-from activation_server.buffer.rows import BEGINNING, Position
 from activation_server.errors import InputError
 from activation_server.recording.destination import DRAFT, Destination
 from activation_server.recording.writer import Writer
+from activation_server.stream.rows import BEGINNING, Position
 from tests.recording.support import (
     ROW_BYTES,
     Counting,

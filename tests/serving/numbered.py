@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from activation_server.buffer.rows import LABEL, Description, PositionError, Rows, Step, Trace
-from activation_server.serving import calls
-from activation_server.serving.access import Access
-from activation_server.serving.opening import Served
-from activation_server.serving.pass_limit import PassLimit
-from activation_server.serving.passes import Policy
-from activation_server.serving.server import serve
-from activation_server.serving.service import StreamService
-from activation_server.serving.slabs import Piece
+from activation_client.layout import LABELS, RowLayout, to_bits
+from activation_server.rpc import methods
+from activation_server.rpc.access import Access
+from activation_server.rpc.server import serve
+from activation_server.rpc.service import Served, StreamService
+from activation_server.sharing.harvest_loop import PassLimit
+from activation_server.sharing.passes import Policy
+from activation_server.stream.interface import Description, Step, Trace
+from activation_server.stream.rows import PositionError, Rows
 
 PAGE_ROWS = 10
 VOCABULARY = 256_000
@@ -34,7 +34,7 @@ def values(rows, sites=(0, 1), d_model=4):
 
 
 def labels_of(rows):
-    labels = np.zeros(len(rows), LABEL)
+    labels = np.zeros(len(rows), LABELS)
     labels["page"], labels["offset"] = np.divmod(rows, PAGE_ROWS)
     labels["sequence"], labels["token_id"] = rows, VOCABULARY - 1 - rows % VOCABULARY
     return labels
@@ -72,10 +72,19 @@ class Numbered:
 
     @property
     def description(self):
-        statistic = np.ones((self.n_sites, self.d_model), np.float32)
+        statistic = np.ones(self.n_sites * self.d_model, np.float32)
         sites = [(f"model {site}", "hook") for site in range(self.n_sites)]
         factors = [self.factor] * self.n_sites
-        return Description(sites, self.d_model, self.batch_size, factors, statistic, statistic, {"seed": 49}, {})
+        return Description(
+            sites,
+            RowLayout((self.d_model,) * self.n_sites),
+            self.batch_size,
+            factors,
+            statistic,
+            statistic,
+            {"seed": 49},
+            {},
+        )
 
     def check(self, start):
         pass
@@ -96,7 +105,12 @@ class Numbered:
             time.sleep(self.step_seconds)
             rows = np.arange(first, min(first + self.step_rows, self.n_rows))
             acts = values(rows, range(self.n_sites), self.d_model)
-            yield Step("harvesting", Rows(0, start.row + first - origin, labels_of(rows), acts), len(rows), 1.0)
+            yield Step(
+                "harvesting",
+                Rows(0, start.row + first - origin, labels_of(rows), to_bits(acts.flatten(1))),
+                len(rows),
+                1.0,
+            )
 
     def validation(self):
         yield from ()
@@ -111,7 +125,7 @@ class Numbered:
 
     def dropped(self):
         if self.counts_pieces:
-            return {"pieces": sum(type(thing) is Piece for thing in gc.get_objects())}
+            return {"pieces": sum(type(thing) is Rows and thing.message is None for thing in gc.get_objects())}
         return {"outlier rows": 3}
 
     def open(self, report):
@@ -120,7 +134,7 @@ class Numbered:
             time.sleep(0.02)
         if self.exits_while_loading:
             sys.exit("a library gave up")
-        window_bytes = self.window_rows * (self.description.row_bytes + LABEL.itemsize)
+        window_bytes = self.window_rows * (self.description.layout.row_bytes + LABELS.itemsize)
         policy = Policy(window_bytes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
         return Served(self, policy, PassLimit(self.max_passes, self.max_passes))
 
@@ -138,5 +152,5 @@ def serve_numbered(stream):
 
 
 def serve_impatiently(stream):
-    calls.SUBSCRIBE_SECONDS = 0.2
+    methods.SUBSCRIBE_SECONDS = 0.2
     serve_numbered(stream)

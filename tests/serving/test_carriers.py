@@ -14,9 +14,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from activation_client import ring, wire
+from activation_client import wire
+from activation_client.layout import RowLayout, to_bits
+from activation_client.stream import carriers
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.serving import slabs
+from activation_server.rpc import carriers as sending
+from activation_server.stream.rows import Rows
 from tests.servers import eventually
 from tests.serving.calls import channel_to, credit, first, status, stream, subscribe, trainer
 from tests.serving.numbered import Numbered, labels_of, numbers, serve_numbered, values
@@ -24,7 +27,7 @@ from tests.serving.relay import Relay
 from tests.serving.trainers import print_rows, printed_rows
 from tests.streams import batches
 
-needs_rings = pytest.mark.skipif(not ring.AVAILABLE, reason="rings are for Linux")
+needs_rings = pytest.mark.skipif(not carriers.HAS_RINGS, reason="rings are for Linux")
 FIRST_PAYLOAD = values(range(8)).view(torch.uint8).numpy().tobytes()
 
 
@@ -61,20 +64,21 @@ def test_the_client_in_the_protocols_page_reads_three_batches(endless, capsys):
 @settings(max_examples=150)
 @given(
     spans=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 8)), min_size=1, max_size=6),
-    sites=st.sampled_from([None, [1], [1, 0]]),
+    sites=st.sampled_from([[], [1], [1, 0]]),
     chunk_bytes=st.integers(1, 200),
 )
-def test_chunks_are_valid_messages_that_add_up_to_the_pieces(spans, sites, chunk_bytes):
+def test_chunks_are_valid_messages_that_add_up_to_the_rows(spans, sites, chunk_bytes):
     pieces, expected = [], []
     for number, (size, start) in enumerate(spans):
         rows = np.arange(size) + 10 * number
-        slab = slabs.Slab(0, 0, labels_of(rows), values(rows).view(torch.uint8).numpy())
-        pieces.append(slabs.Piece(slab, start % size, size))
+        picked = RowLayout((4, 4)).pick(to_bits(values(rows).flatten(1)), sites)
+        [whole] = sending.into_messages(Rows(0, 0, labels_of(rows), picked))
+        pieces.append(whole[start % size :])
         expected += rows[start % size :].tolist()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wire, "MAX_CHUNK_BYTES", chunk_bytes)
-        patch.setattr(slabs, "_WORTH_A_MESSAGE", 32)
-        messages = list(slabs.chunks(pieces, sites))
+        patch.setattr(sending, "_WORTH_A_MESSAGE", 32)
+        messages = list(sending.chunks(pieces))
 
     payloads = [pb.StreamResponse.FromString(message).chunk for message in messages]
     assert b"".join(payloads) == values(expected, sites or [0, 1]).view(torch.uint8).numpy().tobytes()
@@ -108,10 +112,10 @@ def test_256_trainers_that_start_together_keep_their_rings_under_a_limit_of_1024
         offers = [first(responses, "started") for responses, _ in opened]  # All are on offer at once.
         assert all(started.HasField("ring") for started in offers)
         for (responses, send), started in zip(opened, offers, strict=True):
-            slots = ring.attach(started.ring, started.prefetch)
+            ring = carriers.attach_ring(started.ring, started.prefetch)
             send(pb.StreamRequest(ring_attached=pb.RingAttached()))
             send(credit(1))
-            assert slots[first(responses, "header").ring_slot].tobytes() == FIRST_PAYLOAD
+            assert next(ring.parts(first(responses, "header"))).tobytes() == FIRST_PAYLOAD
 
         assert [each.shared_memory for each in status(server.address).trainers] == [True] * 256
 
@@ -135,9 +139,9 @@ def test_the_ring_goes_once_to_the_holder_of_its_secret_and_limits_credit(endles
         started = first(responses, "started")
         offer, slots = started.ring, started.prefetch
 
-        assert ring.attach(pb.RingOffer(socket_id=offer.socket_id, secret=bytes(32)), slots) is None
-        assert ring.attach(offer, slots).shape == (slots, 8 * 2 * 4 * 2)
-        assert ring.attach(offer, slots) is None
+        assert carriers.attach_ring(pb.RingOffer(socket_id=offer.socket_id, secret=bytes(32)), slots) is None
+        assert carriers.attach_ring(offer, slots) is not None
+        assert carriers.attach_ring(offer, slots) is None
 
         send(pb.StreamRequest(ring_attached=pb.RingAttached()))
         send(credit(slots + 1))

@@ -89,7 +89,7 @@ def test_closing_from_another_thread_ends_a_wait(numbered, connect, background):
 
 
 @pytest.mark.parametrize(
-    "step", ["activation_client.client.BufferClient._activations", "activation_client.reader.Reader.pop"]
+    "step", ["activation_client.client.BufferClient._activations", "activation_client.stream.prefetch.Prefetcher.pop"]
 )
 def test_a_batch_that_was_interrupted_is_offered_again(endless, connect, monkeypatch, step):
     def interrupt(*arguments):

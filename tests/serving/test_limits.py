@@ -10,7 +10,7 @@ import torch
 from activation_client import RequestError
 from activation_client.v1 import activations_pb2 as pb
 from activation_client.v1.activations_pb2_grpc import ActivationServiceStub
-from activation_server.serving import calls
+from activation_server.rpc import methods
 from tests.servers import eventually
 from tests.serving.calls import channel_to, credit, first, status, stream, subscribe
 from tests.serving.numbered import Numbered, numbers, serve_impatiently, serve_numbered, values
@@ -112,16 +112,16 @@ def test_the_257th_trainer_is_refused_until_another_leaves(numbered, connect):
 
 
 def serve_one_trainer(stream):
-    calls.MAX_TRAINERS = 1
+    methods.MAX_TRAINERS = 1
     serve_numbered(stream)
 
 
 @pytest.mark.parametrize("has_id", [True, False])
 def test_a_trainer_whose_link_is_cut_at_the_limit_reconnects(spawn, connect, background, monkeypatch, caplog, has_id):
-    monkeypatch.setattr("activation_client.patience._FIRST_LOG_SECONDS", 0.0)
-    monkeypatch.setattr("activation_client.patience._LOG_EVERY_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.stream.endpoint._FIRST_LOG_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.stream.endpoint._LOG_EVERY_SECONDS", 0.0)
     if not has_id:
-        monkeypatch.setattr("activation_client.reader.secrets", SimpleNamespace(token_bytes=lambda size: b""))
+        monkeypatch.setattr("activation_client.stream.prefetch.secrets", SimpleNamespace(token_bytes=lambda size: b""))
     with Relay(spawn(serve_one_trainer, Numbered()).ready().port) as relay:
         client = connect(relay.address)
         found = batches(client, 2)

@@ -8,13 +8,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from activation_server.buffer.rows import BEGINNING, LABEL, Position
-from activation_server.serving.passes import Cursor, Policy, Wait
-from activation_server.serving.schedule import Schedule
-from activation_server.serving.slabs import Slab
+from activation_client.layout import LABELS
+from activation_server.sharing.passes import Cursor, Policy, Wait
+from activation_server.sharing.schedule import Schedule
+from activation_server.stream.rows import BEGINNING, Position, Rows
 from tests.serving.numbered import PAGE_ROWS, labels_of
 
-ROW_BYTES = 2 + LABEL.itemsize
+ROW_BYTES = 2 + LABELS.itemsize
 STALL = 30.0
 STEP = 8
 TICK = 0.25
@@ -52,8 +52,8 @@ class World:
         self.steps[pass_] += 1
         rows = np.arange(first, min(first + size * (self.steps[pass_] > self.refill_steps), self.n_rows))
         self.harvested += len(rows)
-        slabs = [Slab(0, first, labels_of(rows), np.zeros((len(rows), 1, 2), np.uint8))] if len(rows) else []
-        self.schedule.finish_step(pass_, slabs, STEP, self.now)
+        runs = [Rows(0, first, labels_of(rows), np.zeros((len(rows), 1), np.int16))] if len(rows) else []
+        self.schedule.finish_step(pass_, runs, STEP, self.now)
         pass_.window.finished = first >= self.n_rows
 
     def harvest(self):

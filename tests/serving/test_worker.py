@@ -6,8 +6,8 @@ import concurrent.futures
 import pytest
 
 from activation_client import ServerError
-from activation_server.serving.worker import Worker
 from activation_server.tokens.mixing import Mixer
+from activation_server.worker import Worker
 from tests.servers import write_config
 from tests.serving.numbered import Numbered, serve_numbered
 from tests.streams import batches

@@ -3,10 +3,11 @@ import os
 
 import pytest
 
-from activation_server.checkpoints import resolve_checkpoints
 from activation_server.config import Config
-from activation_server.tokens import logged, mixing, streamed
+from activation_server.models.checkpoints import resolve_checkpoints
+from activation_server.tokens import mixing, read_ahead
 from activation_server.tokens.corpus import open_corpus
+from activation_server.tokens.sources import files
 from activation_server.tokens.vocabulary import load_vocabulary
 from tests import tiny
 from tests.tokens.helpers import TEMPLATE, save_weightless
@@ -50,7 +51,7 @@ def corpus_of(base, vocabulary_of, tmp_path):
 @pytest.fixture
 def small_steps(monkeypatch):
     """Shrinks every bound, so that a few hundred documents cross many buffers, bundles and commits."""
-    monkeypatch.setattr(streamed, "BUFFER_DOCUMENTS", 17)
+    monkeypatch.setattr(files, "BUFFER_DOCUMENTS", 17)
     monkeypatch.setattr(mixing, "BUNDLE_DOCUMENTS", 5)
-    monkeypatch.setattr(logged, "AHEAD_SEQUENCES", 32)
+    monkeypatch.setattr(read_ahead, "AHEAD_SEQUENCES", 32)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

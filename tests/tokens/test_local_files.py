@@ -17,13 +17,13 @@ import pytest
 import torch
 
 from activation_client import ServerError
-from activation_server import local_file
 from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.local_file import LocalFile
-from activation_server.tokens import sources, tables
-from activation_server.tokens.documents import MAX_CHARACTERS
-from activation_server.tokens.sources import open_source
+from activation_server.storage import local_file
+from activation_server.storage.local_file import LocalFile
+from activation_server.tokens.sources import lookup, tables
+from activation_server.tokens.sources.documents import MAX_CHARACTERS
+from activation_server.tokens.sources.lookup import open_source
 from tests import tiny
 from tests.streams import batches
 from tests.tokens.helpers import ids_of, plain, rows, write_jsonl, write_npy
@@ -77,7 +77,7 @@ def test_a_changed_file_gives_no_foreign_row_and_the_true_stream_once_put_back(
     if name.endswith((".bz2", ".zst")):  # Their readers would take in the whole of a smaller file at once.
         file.write_bytes(file.read_bytes() * 4)
     content = file.read_bytes()
-    monkeypatch.setattr(sources, "_HASHED_BYTES", len(content) * (change == "rewritten"))
+    monkeypatch.setattr(lookup, "_HASHED_BYTES", len(content) * (change == "rewritten"))
     corpus = corpus_of(str(tmp_path / name))
     seen = [corpus.train.get(0).ids.tolist()]
 

@@ -7,9 +7,9 @@ import shutil
 
 import pytest
 
-from activation_server import outages
 from activation_server.errors import InputError
-from activation_server.tokens import logged
+from activation_server.storage import outages
+from activation_server.tokens import read_ahead
 from tests.hub import CUT, DROP, Hub, forget_connections, parquet
 from tests.servers import eventually
 from tests.tokens.helpers import numbered, plain, served, tokens_of
@@ -22,7 +22,7 @@ DOWNLOAD = "GET .*/resolve/.*train-"
 
 @pytest.fixture
 def hub(tmp_path, small_steps, monkeypatch):
-    monkeypatch.setattr(logged, "_STEPS_AHEAD", 32)
+    monkeypatch.setattr(read_ahead, "_STEPS_AHEAD", 32)
     with Hub() as hub, hub.in_this_process(tmp_path / "cache"):
         yield hub
 

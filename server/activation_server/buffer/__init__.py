@@ -1,1 +1,1 @@
-"""Shuffles rows into the stream, which can be read from any position."""
+"""The shuffle: its index arithmetic, and the memory that carries it out."""

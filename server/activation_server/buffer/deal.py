@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from activation_server.buffer.rows import LABEL
+from activation_client.layout import LABELS
 from activation_server.randomness import derive_key, draw
-from activation_server.tokens.sequence import TokenSequence
+from activation_server.tokens.sequences import TokenSequence
 
 _FREE = np.iinfo(np.int64).max
 SPARE_SLOT = 0
@@ -58,7 +58,7 @@ class Move:
     """
 
     labels: np.ndarray
-    """LABEL [leaving], in stream order."""
+    """LABELS [leaving], in stream order."""
     from_slots: np.ndarray
     """[leaving]. `SPARE_SLOT` for rows that come straight from the forward batch."""
     direct_to: np.ndarray
@@ -77,7 +77,7 @@ class Dealer:
         self._first_page = first_page
         self._deal_key = derive_key(seed, "deal", epoch)
         self._page_key = derive_key(seed, "page", epoch)
-        self._labels = np.zeros(geometry.slots, LABEL)
+        self._labels = np.zeros(geometry.slots, LABELS)
         self._pages = self._labels["page"]  # A view.
         self._pages[:] = _FREE
         # A stack, of which `_n_free` are live.
@@ -111,14 +111,14 @@ class Dealer:
         self._pages[held] = np.where(pages < self._first_page, _FREE, pages)
         nothing = np.zeros(0, np.int64)
         while (page := self._pages.min()) != _FREE:
-            yield self._release(page + pages_at_once, np.zeros(0, LABEL), nothing, nothing)
+            yield self._release(page + pages_at_once, np.zeros(0, LABELS), nothing, nothing)
 
     def _label(self, number: int, id: int, sequence: TokenSequence) -> np.ndarray:
         positions = np.flatnonzero(sequence.keep)
         positions = positions[np.argsort(_row_draws(self._deal_key, np.array([id]), positions))]
         width, n = self._geometry.width, len(positions)
         pages = number + np.arange(n) * width // max(n, 1)
-        labels = np.zeros(n, LABEL)
+        labels = np.zeros(n, LABELS)
         labels["page"] = np.maximum(pages, width - 1 - pages)
         labels["token_id"], labels["sequence"], labels["position"] = sequence.ids[positions], id, positions
         return labels

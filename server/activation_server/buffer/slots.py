@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from activation_client.layout import ELEMENT
 from activation_server.buffer.deal import Move
 from activation_server.harvest.transfer import download, upload
 
 
 class Slots:
-    def __init__(self, n_slots: int, n_sites: int, d_model: int, device: torch.device) -> None:
+    def __init__(self, n_slots: int, width: int, device: torch.device) -> None:
         self.device = device
-        self._acts = torch.empty(n_slots, n_sites, d_model, dtype=torch.bfloat16, device=device)
+        self._acts = torch.empty(n_slots, width, dtype=ELEMENT, device=device)
         self._marks = torch.empty(n_slots, dtype=torch.int32, device=device)
 
     def exchange(self, move: Move, fresh: tuple[torch.Tensor, torch.Tensor] | None) -> Callable[[], list[torch.Tensor]]:
@@ -46,8 +47,8 @@ class BufferPool:
     is full. Any further buffer is in host memory, and lasts only as long as its pass.
     """
 
-    def __init__(self, planned: int, n_slots: int, n_sites: int, d_model: int, device: torch.device) -> None:
-        self._make = functools.partial(Slots, n_slots, n_sites, d_model)
+    def __init__(self, planned: int, n_slots: int, width: int, device: torch.device) -> None:
+        self._make = functools.partial(Slots, n_slots, width)
         self._spare = [self._make(device) for _ in range(planned)]
 
     @contextlib.contextmanager

@@ -1,33 +1,35 @@
 """The address that trainers know. It tells them where the shards are, and no batch passes through it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import collections
+import copy
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
 
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.buffer.share import shard_of_sequence
-from activation_server.cluster.roster import POLL_SECONDS, Roster, outcome
-from activation_server.cluster.status import merge_statuses
-from activation_server.serving.calls import LOOKUPS, Service
-from activation_server.serving.feed import HEARTBEAT_SECONDS
-from activation_server.serving.requests import Refusal, parse
+from activation_server.cluster.supervisor import POLL_SECONDS, Supervisor, outcome
+from activation_server.rpc.methods import LOOKUPS, Service
+from activation_server.rpc.requests import Refusal, parse
+from activation_server.rpc.status import overall_bottleneck
+from activation_server.sharing.trainer import HEARTBEAT_SECONDS
+from activation_server.stream.one_shard import shard_of_sequence
 
 _STATUS_SECONDS = 2.0
 
 
 class Front(Service):
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
-        self._roster = roster
+        self._supervisor = supervisor
 
     async def run(self, announce: Callable[[], Awaitable[None]]) -> None:
-        self._roster.start()
+        self._supervisor.start()
         is_announced = False
         while True:
-            self._roster.check()
-            if not is_announced and not self._roster.waiting():
+            self._supervisor.check()
+            if not is_announced and not self._supervisor.waiting():
                 is_announced = True
                 await announce()
             await asyncio.sleep(POLL_SECONDS)
@@ -35,26 +37,26 @@ class Front(Service):
     async def status(self) -> pb.GetStatusResponse:
         async def of(shard: int) -> pb.GetStatusResponse:
             try:
-                if not self._roster.waiting(shard):
+                if not self._supervisor.waiting(shard):
                     answer = await asyncio.wait_for(self._ask(shard, "status"), _STATUS_SECONDS)
                     return pb.GetStatusResponse.FromString(answer)
             except (Refusal, TimeoutError):
                 return pb.GetStatusResponse(state="not answering")
-            return pb.GetStatusResponse(state=self._roster.state(shard))
+            return pb.GetStatusResponse(state=self._supervisor.activity(shard))
 
-        members = self._roster.members
+        members = self._supervisor.members
         if not members:
             return pb.GetStatusResponse(state="waiting for Ray", bottleneck="none")
         status = merge_statuses(await asyncio.gather(*map(of, range(len(members)))))
         for line, member in zip(status.shards, members, strict=True):
-            line.address, line.restarts = member.report.address, member.restarts
+            line.address, line.restarts = member.state.address, member.restarts
         return status
 
     async def look_up(self, method: str, message: bytes) -> bytes:
         request_type, response_type = LOOKUPS[method]
         request = parse(message, request_type)
-        shard = shard_of_sequence(request.sequence, self._roster.size) if method == "GetSequence" else 0
-        if waiting := self._roster.waiting(shard):
+        shard = shard_of_sequence(request.sequence, self._supervisor.size) if method == "GetSequence" else 0
+        if waiting := self._supervisor.waiting(shard):
             return response_type(waiting=waiting).SerializeToString()
         return await self._ask(shard, "look_up", method, message)
 
@@ -62,11 +64,11 @@ class Front(Service):
         if request.HasField("share"):
             raise Refusal(f"Shard {request.share.shard} is not here.", grpc.StatusCode.UNAVAILABLE)
         if not request.follows_shards:
-            raise Refusal(f"This service has {self._roster.size} shards. The client must set follows_shards.")
-        while waiting := self._roster.waiting(0 if request.split == pb.SPLIT_VALIDATION else None):
+            raise Refusal(f"This service has {self._supervisor.size} shards. The client must set follows_shards.")
+        while waiting := self._supervisor.waiting(0 if request.split == pb.SPLIT_VALIDATION else None):
             await context.write(pb.StreamResponse(waiting=waiting).SerializeToString())
             await asyncio.sleep(HEARTBEAT_SECONDS)
-        shards = pb.Shards(addresses=[member.report.address for member in self._roster.members])
+        shards = pb.Shards(addresses=self._supervisor.addresses())
         await context.write(pb.StreamResponse(shards=shards).SerializeToString())
 
     async def _ask(self, shard: int, method: str, *arguments: Any) -> bytes:
@@ -74,6 +76,46 @@ class Front(Service):
 
         try:
             # Shielded, because Ray's thread fails if it finds its future cancelled.
-            return outcome(await asyncio.shield(asyncio.wrap_future(self._roster.call(shard, method, *arguments))))
+            return outcome(await asyncio.shield(asyncio.wrap_future(self._supervisor.call(shard, method, *arguments))))
         except RayActorError as error:
             raise Refusal(f"Shard {shard} is restarting.", grpc.StatusCode.UNAVAILABLE) from error
+
+
+Status = pb.GetStatusResponse
+
+# A shard that has rows ready while the trainer waits for another can only blame the wire, so that comes late.
+_CAUSES = ("harvester", "other trainers", "wire", "trainer")
+
+
+def merge_statuses(shards: Sequence[Status]) -> Status:
+    lines: dict[int, list[Status.Trainer]] = collections.defaultdict(list)
+    dropped: collections.Counter[str] = collections.Counter()
+    unready = [f"shard {number} is {each.state}" for number, each in enumerate(shards) if each.state != "serving"]
+    total = Status(state=unready[0] if unready else "serving")
+    for number, shard in enumerate(shards):
+        for name in ("harvested_rows", "harvested_rows_per_second", "sent_rows", "sent_rows_per_second"):
+            setattr(total, name, getattr(total, name) + getattr(shard, name))
+        dropped.update(dict(shard.dropped))
+        total.memory_bytes.update({f"shard {number} {device}": size for device, size in shard.memory_bytes.items()})
+        total.shards.add(state=shard.state, harvested_rows_per_second=shard.harvested_rows_per_second)
+        for pass_ in shard.passes:
+            total.passes.append(pass_)
+            total.passes[-1].shard = number
+        for trainer in shard.trainers:
+            lines[trainer.id].append(trainer)
+    total.dropped.update(dropped)
+    total.trainers.extend(map(_merge_trainer, lines.values()))
+    total.bottleneck = overall_bottleneck(total.trainers)
+    return total
+
+
+def _merge_trainer(lines: list[Status.Trainer]) -> Status.Trainer:
+    total = copy.deepcopy(min(lines, key=lambda line: (line.position.epoch, line.position.page)))
+    total.position.row = sum(line.position.row for line in lines)
+    for name in ("lag_rows", "rows_per_second", "skipped_rows"):
+        setattr(total, name, sum(getattr(line, name) for line in lines))
+    total.bottleneck = min((line.bottleneck for line in lines), key=_CAUSES.index)
+    total.waiting = next((line.waiting for line in lines if line.waiting), "")
+    total.detached = any(line.detached for line in lines)
+    total.shared_memory = all(line.shared_memory for line in lines)
+    return total

@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass, replace
 
 from activation_server.errors import InputError
-from activation_server.serving.access import Access
+from activation_server.rpc.access import Access
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ClusterOptions:
         """`other_node` is the shard's IP address, unless it is on the front's host."""
         host = front.host
         if other_node and host not in ("0.0.0.0", "::"):
-            if front.is_loopback and not ipaddress.ip_address(other_node).is_loopback:
+            if front.is_loopback and not front.is_private and not ipaddress.ip_address(other_node).is_loopback:
                 raise InputError(
                     f"Ray placed it on {other_node}, but --host {host} keeps the service to one machine. "
                     "Give --host 0.0.0.0, and set ACTIVATION_TOKEN."

@@ -13,10 +13,10 @@ from typing import Any
 import psutil
 
 from activation_server.cluster.options import ClusterOptions
-from activation_server.cluster.shard import Assignment, HarvestingShard, ServingShard
+from activation_server.cluster.shard import Assignment, ServingShard
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
-from activation_server.serving.access import Access
+from activation_server.rpc.access import Access
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ def require_ray() -> None:
         raise InputError("More than one shard needs the [ray] extra. In the repository, run: pip install '.[ray]'")
 
 
-def place_shards(config: Config, options: ClusterOptions, access: Access | None) -> tuple[list[Any], str]:
-    """The actors, and what each needs. With no `access`, they harvest only for this process.
+def place_shards(config: Config, options: ClusterOptions, access: Access) -> tuple[list[Any], str]:
+    """The actors, and what each needs.
 
     A local Ray ends with the thread that calls this.
     """
@@ -53,7 +53,7 @@ def place_shards(config: Config, options: ClusterOptions, access: Access | None)
     variables = {"OMP_NUM_THREADS": str(cpus), "TQDM_DISABLE": "1"}  # Ray forwards whole lines, and a bar has none.
     if not options.ray_address:
         variables["HOME"] = str(Path.home())
-    actor = ray.remote(ServingShard if access else HarvestingShard).options(
+    actor = ray.remote(ServingShard).options(
         num_cpus=cpus, num_gpus=gpus, max_restarts=-1, runtime_env={"env_vars": variables}
     )
     front_node = ray.util.get_node_ip_address()

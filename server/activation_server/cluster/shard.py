@@ -5,33 +5,23 @@ import concurrent.futures
 import contextlib
 import os
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from activation_server.buffer.assembly import open_stream
-from activation_server.buffer.rows import Description, Position, Rows, Step, Trace
-from activation_server.buffer.share import Share
 from activation_server.cluster.options import ClusterOptions
 from activation_server.config import Config
 from activation_server.errors import InputError, explain
 from activation_server.harvest.calibration import Calibration
-from activation_server.logs import log, log_to_stderr
-from activation_server.prompts.answering import Conversation
-from activation_server.prompts.cache import Prompt
-from activation_server.recording.encoding import end_of
+from activation_server.logging_setup import log, log_to_stderr
 from activation_server.recording.recorder import estimate_epoch_rows
-from activation_server.serving.access import Access
-from activation_server.serving.opening import Served, prompter_of, served_live
-from activation_server.serving.requests import Refusal
-from activation_server.serving.server import listen
-from activation_server.serving.service import StreamService
-from activation_server.serving.worker import Worker
+from activation_server.rpc.access import Access
+from activation_server.rpc.requests import Refusal
+from activation_server.rpc.server import listen
+from activation_server.rpc.service import Served, StreamService
+from activation_server.startup import open_shard
+from activation_server.stream.interface import Report
 
 
 @dataclass(frozen=True)
@@ -39,7 +29,7 @@ class Assignment:
     config: Config
     shard: int
     options: ClusterOptions
-    access: Access | None
+    access: Access
     """The front's."""
     front_node: str
     folder: Path
@@ -47,40 +37,40 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Report:
+class ShardState:
     life: str = ""
     """New at every restart."""
     activity: str = "starting"
     is_ready: bool = False
     address: str = ""
     failure: str | None = None
-    description: Description | None = None
+    fingerprint: dict[str, Any] | None = None
     calibration: Calibration | None = None
 
 
-class Shard(ABC):
+class ServingShard:
+    """An ordinary server over its part of the stream, which trainers call directly."""
+
     def __init__(self, assignment: Assignment) -> None:
         log_to_stderr(f"shard {assignment.shard}: ")
         with contextlib.suppress(OSError):  # Another node need not have it, if the config has no relative path.
             os.chdir(assignment.folder)
         self._assignment = assignment
-        self._report = Report(life=uuid.uuid4().hex)
+        self._state = ShardState(life=uuid.uuid4().hex)
         self._given: concurrent.futures.Future[Calibration | None] = concurrent.futures.Future()
         self._running: asyncio.Task[None] | None = None
+        self._service = StreamService(self._open)
 
-    @abstractmethod
-    async def _run(self) -> None: ...
-
-    async def exchange(self, calibration: Calibration | None, may_estimate: bool, ready_life: str) -> Report:
+    async def exchange(self, calibration: Calibration | None, may_estimate: bool, ready_life: str) -> ShardState:
         """The front calls this for ever. It brings the calibration that all shards must apply, once there is one.
 
-        The large parts of the report are left out for the life that the front already knows to be ready.
+        The large parts of the state are left out for the life that the front already knows to be ready.
         """
         if not self._given.done() and (calibration or may_estimate):
             self._given.set_result(calibration)
-        self._running = self._running or asyncio.create_task(self._run_and_report())
-        is_known = self._report.life == ready_life
-        return replace(self._report, description=None, calibration=None) if is_known else self._report
+        self._running = self._running or asyncio.create_task(self._run_and_tell())
+        is_known = self._state.life == ready_life
+        return replace(self._state, fingerprint=None, calibration=None) if is_known else self._state
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Returns an error instead of raising it, because Ray would put a traceback in its message."""
@@ -89,7 +79,7 @@ class Shard(ABC):
         except (InputError, IndexError, Refusal) as error:
             return error
 
-    async def _run_and_report(self) -> None:
+    async def _run_and_tell(self) -> None:
         try:
             await self._run()
         except Exception as error:
@@ -98,38 +88,28 @@ class Shard(ABC):
             self._tell(failure=explain(error))
 
     def _tell(self, **news: Any) -> None:
-        self._report = replace(self._report, **news)
+        self._state = replace(self._state, **news)
 
-    def _open(self, report: Callable[[str], None], buffers: int | None = None) -> Served:
+    def _open(self, report: Report) -> Served:
         def say(activity: str) -> None:
             report(activity)
             self._tell(activity=activity)
 
-        def agree(own: Callable[[], Calibration]) -> Calibration:
+        def agree(estimate: Callable[[], Calibration]) -> Calibration:
             say("waiting for the factors of shard 0")
-            calibration = self._given.result() or own()
+            calibration = self._given.result() or estimate()
             self._tell(calibration=calibration)
             return calibration
 
-        config, shard = self._assignment.config, self._assignment.shard
-        self._live = open_stream(config, say, buffers, shard, agree)
-        stream = Share(self._live, shard, config.shards)
-        self._tell(description=stream.description, activity="harvesting the validation split")
-        return served_live(config, stream, None if shard else prompter_of(config, self._live))
-
-
-class ServingShard(Shard):
-    """An ordinary server over its share, which trainers call directly."""
-
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
-        self._service = StreamService(self._open)
+        own = self._assignment
+        served, self._live = open_shard(own.config, say, own.shard, agree, own.access.is_private)
+        self._tell(fingerprint=served.stream.description.fingerprint, activity="harvesting the validation split")
+        return served
 
     async def _run(self) -> None:
         import ray
 
         shard, options, front = self._assignment.shard, self._assignment.options, self._assignment.access
-        assert front is not None
         node = ray.util.get_node_ip_address()
         is_with_front = node == self._assignment.front_node
 
@@ -145,75 +125,7 @@ class ServingShard(Shard):
     async def status(self) -> bytes:
         return (await self._service.status()).SerializeToString()
 
-
-@dataclass(frozen=True)
-class Pulled:
-    step: Step
-    """Without its rows: Ray moves NumPy's arrays without a copy, and not torch's."""
-    epoch: int
-    labels: np.ndarray
-    acts: np.ndarray
-    """int16, for bfloat16."""
-    end: Position
-    dropped: dict[str, int]
-
-
-class HarvestingShard(Shard):
-    """Hands its share to the front, which records it."""
-
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
-        self._worker = Worker("harvest")
-        self._opened = asyncio.Event()
-        self._steps: Generator[Step, None, None] | None = None
-        self._at: Position | None = None
-
-    async def _run(self) -> None:
-        self._served = await self._worker.run(self._open, lambda activity: None, 1)
-        self._tell(is_ready=True, activity="harvesting")
-        self._opened.set()
-
-    async def pull(self, start: Position) -> Pulled | None:
-        """The step that follows `start`, or None at the end. Asked again after a restart, it gives the same rows."""
-        return await self._when_open(lambda: self._pull(start))
-
-    async def validation(self) -> list[Rows]:
-        return await self._when_open(lambda: list(self._served.stream.validation()))
-
     async def epoch_rows(self) -> int:
-        return await self._when_open(lambda: estimate_epoch_rows(self._live))
-
-    async def trace(self, sequence: int) -> Trace:
-        await self._opened.wait()
-        return await asyncio.to_thread(self._served.stream.trace, sequence)
-
-    async def encode(self, given: str | Conversation | np.ndarray) -> Prompt:
-        await self._opened.wait()
-        assert self._served.prompter
-        return await asyncio.to_thread(self._served.prompter.encode, given)
-
-    async def answer(self, prompt: Prompt) -> torch.Tensor:
-        await self._opened.wait()
-        assert self._served.prompter
-        prompt = replace(prompt, token_ids=prompt.token_ids.copy())  # Ray's arrays are read-only.
-        return await asyncio.to_thread(
-            self._served.prompter.answer, prompt, lambda job: self._worker.submit(job).result()
-        )
-
-    async def _when_open(self, job: Callable[[], Any]) -> Any:
-        await self._opened.wait()
-        return await self._worker.run(job)
-
-    def _pull(self, start: Position) -> Pulled | None:
-        if self._steps is None or start != self._at:
-            if self._steps:
-                self._steps.close()
-            self._steps, self._at = self._served.stream.read(start), start
-        for step in self._steps:
-            rows = step.rows if step.rows and len(step.rows.labels) else None
-            self._at = end_of(rows) if rows else start
-            labels, acts = (rows.labels, rows.acts.view(torch.int16).numpy()) if rows else (np.zeros(0), np.zeros(0))
-            dropped = self._served.stream.dropped()
-            bare = replace(step, rows=None, waits_for=None)  # A future cannot be pickled.
-            return Pulled(bare, rows.epoch if rows else 0, labels, acts, self._at, dropped)
-        return None
+        while not self._state.is_ready:  # Ray makes this call again after a restart.
+            await asyncio.sleep(0.1)
+        return await asyncio.to_thread(estimate_epoch_rows, self._live)

@@ -33,7 +33,7 @@ def _size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 1000000 or 256MiB")
 
 
-def _add_ray_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def _add_ray_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with --shards 2 or more")
     group.add_argument(
         "--ray-address", metavar="ADDRESS", help="'auto' or the head's HOST:PORT; by default, a local Ray is started"
@@ -44,7 +44,17 @@ def _add_ray_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
         metavar="N",
         help="threads for each shard; by default a share of this host's cores, or 1 on a cluster",
     )
-    return group
+    group.add_argument(
+        "--shard-port",
+        type=_whole(1, 65535),
+        metavar="PORT",
+        help="shard i listens on PORT + i; by default, any free one",
+    )
+    group.add_argument(
+        "--advertise",
+        metavar="HOST:PORT",
+        help="where trainers find a shard; may use {ip}, {hostname}, {port}, {shard}",
+    )
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -66,18 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
     disk = serve.add_mutually_exclusive_group()
     disk.add_argument("--replay", metavar="DIR", help="serve a recording, with no config and no models")
     disk.add_argument("--record", metavar="DIR", help="record while serving, and feed late trainers from there")
-    sharding = _add_ray_arguments(serve)
-    sharding.add_argument(
-        "--shard-port",
-        type=_whole(1, 65535),
-        metavar="PORT",
-        help="shard i listens on PORT + i; by default, any free one",
-    )
-    sharding.add_argument(
-        "--advertise",
-        metavar="HOST:PORT",
-        help="where trainers find a shard; may use {ip}, {hostname}, {port}, {shard}",
-    )
+    _add_ray_arguments(serve)
     add_config_arguments(serve)
 
     record = command("record", "Write the shuffled stream to a folder. Run it again to continue.")
@@ -85,14 +84,18 @@ def build_parser() -> argparse.ArgumentParser:
     record.add_argument("--rows", type=_whole(1), metavar="N", help="stop after so many; by default, the whole stream")
     for writer in (serve, record):
         writer.add_argument(
-            "--max-shard-bytes", type=_size, metavar="SIZE", help="of activations in each recorded shard (128MiB)"
+            "--max-file-bytes",
+            "--max-shard-bytes",
+            type=_size,
+            metavar="SIZE",
+            help="of activations in each of a recording's files (128MiB)",
         )
     _add_ray_arguments(record)
     add_config_arguments(record)
 
-    verify = command("verify", "Check that a recording is finished, and that its shards are there and whole.")
+    verify = command("verify", "Check that a recording is finished, and that its files are there and whole.")
     verify.add_argument("recording", metavar="DIR", help="a folder, or any fsspec URL")
-    verify.add_argument("--deep", action="store_true", help="read every shard, and check its shapes and checksum")
+    verify.add_argument("--deep", action="store_true", help="read every file, and check its shapes and checksum")
 
     status = command("status", "Show what a server and its trainers are doing.")
     status.add_argument("address", nargs="?", default="localhost:50051", metavar="HOST:PORT")

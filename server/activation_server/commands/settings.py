@@ -5,8 +5,10 @@ import logging
 from pathlib import Path
 from typing import Any, get_origin
 
+from activation_server.cluster.options import ClusterOptions
 from activation_server.config import Config
 from activation_server.config.loading import read_file, validate
+from activation_server.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +38,35 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         elif get_origin(field.annotation) is list or key == "normalize":
             options["nargs"] = "+"
         default = f" Default: {field.default}." if isinstance(field.default, str | int | float) else ""
-        group.add_argument("--" + key.replace("_", "-"), help=f"{field.description}{default}", **options)
+        group.add_argument(flag(key), help=f"{field.description}{default}", **options)
+
+
+def given_keys(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: value for key in Config.model_fields if (value := getattr(arguments, key)) is not None}
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    flags = {key: value for key in Config.model_fields if (value := getattr(arguments, key)) is not None}
+    flags = given_keys(arguments)
     if flags.get("normalize") in (["none"], ["mean_norm"]):
         flags["normalize"] = flags["normalize"][0]
     if arguments.config:
         return validate(read_file(arguments.config) | flags)
     if "data" in flags:
         return validate(_DEMO_SITES | flags)
-    from activation_server.tokens.demo import demo_sources
+    from activation_server.tokens.sources.demo import demo_sources
 
     log.info("No config and no --data, so this is the demo: Python's own documentation and source, repeated.")
     return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | flags)
+
+
+def cluster_options(arguments: argparse.Namespace, shards: int) -> ClusterOptions:
+    """Refuses a flag that would have no effect."""
+    options = ClusterOptions(**{key: getattr(arguments, key) for key in vars(ClusterOptions())})
+    if shards == 1 and (given := [key for key, value in vars(options).items() if value is not None]):
+        raise InputError(f"{flag(given[0])} goes with --shards 2 or more. One shard runs in this process, without Ray.")
+    options.check(shards)
+    return options
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from activation_client.endpoint import Endpoint
+from activation_client.stream.endpoint import Endpoint
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, printable
 from activation_server.units import format_bytes

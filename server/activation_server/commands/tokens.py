@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from activation_server.checkpoints import resolve_checkpoints
 from activation_server.commands.settings import config_from
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
+from activation_server.models.checkpoints import resolve_checkpoints
 from activation_server.tokens.corpus import open_corpus
 from activation_server.tokens.mixing import shares
-from activation_server.tokens.sequence import TokenSequence
+from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
 
 _SAMPLE_TOKENS = 64

@@ -7,9 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from activation_server.config.base import Table
-from activation_server.config.data import Source
-from activation_server.config.stream import Config, Model
+from activation_server.config.schema import Config, Model, Source, Table
 from activation_server.errors import InputError, one_line
 
 _TABLES: dict[str, type[Table]] = {"data": Source, "models": Model}

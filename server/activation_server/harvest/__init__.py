@@ -1,1 +1,1 @@
-"""Turns token sequences into scaled rows. The only stage that knows the models."""
+"""Turns token sequences into scaled rows."""

@@ -1,20 +1,27 @@
-"""Estimates each site's factor and statistics on rows of the kind that is served."""
+"""Estimates each site's factor and statistics, and keeps them in `state_dir` so that a restart applies the same."""
 
 import itertools
+import json
+import logging
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from activation_client.layout import RowLayout
 from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.harvest.harvester import Harvester
-from activation_server.harvest.scaling import FIT, NON_FINITE, Scaler
+from activation_server.harvest.scaling import FIT, NON_FINITE, Scaler, site_norms
 from activation_server.harvest.transfer import upload
-from activation_server.tokens.sequence import Sequences, TokenSequence
+from activation_server.storage.atomic_write import write_atomically
+from activation_server.storage.digests import digest_json
+from activation_server.tokens.sequences import Sequences, TokenSequence
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class Calibration:
     mean_norms: list[float]
     norm_limits: list[float] | None
     mean: list[list[float]]
-    """[sites, d_model]"""
+    """For each site, a number for each dimension."""
     std: list[list[float]]
     identical_sites: list[list[int]]
     """Pairs of sites that were equal in every row."""
@@ -37,12 +44,12 @@ class Calibration:
         elif 0 in self.mean_norms:
             raise InputError(f"{site_name(self.mean_norms.index(0))} is zero in every row, so it cannot be normalized.")
         else:
-            factors = [math.sqrt(len(self.mean[0])) / norm for norm in self.mean_norms]
+            factors = [math.sqrt(len(mean)) / norm for mean, norm in zip(self.mean, self.mean_norms, strict=True)]
         return np.array(factors, np.float32).tolist()  # As they are applied and sent.
 
 
 def kept_rows(harvester: Harvester, sequences: list[TokenSequence]) -> torch.Tensor:
-    """float32 [rows, sites, d_model]: one forward batch, without its masked positions."""
+    """float32 [rows, width]: one forward batch, without its masked positions."""
     acts = harvester.run([sequence.ids for sequence in sequences])
     rows = [index * acts.shape[1] + np.flatnonzero(sequence.keep) for index, sequence in enumerate(sequences)]
     return acts.flatten(0, 1)[upload(np.concatenate(rows), acts.device)]
@@ -73,47 +80,52 @@ def calibrate(config: Config, harvester: Harvester, sequences: Sequences, report
                     return
             bar.total = done
 
-    return estimate(sample, config.outlier_ratio, harvester.plan.site_name)
+    return estimate(sample, harvester.plan.layout, config.outlier_ratio, harvester.plan.site_name)
 
 
 def estimate(
-    sample: Callable[[str], Iterable[torch.Tensor]], outlier_ratio: float | None, site_name: Callable[[int], str]
+    sample: Callable[[str], Iterable[torch.Tensor]],
+    layout: RowLayout,
+    outlier_ratio: float | None,
+    site_name: Callable[[int], str],
 ) -> Calibration:
-    """`sample(purpose)` gives the same float32 [rows, sites, d_model] each time. Outliers take a pass of their own."""
+    """`sample(purpose)` gives the same float32 [rows, width] each time. With outliers it is read twice."""
     limits = None
     if outlier_ratio:
-        fit = _fit_rows(sample("estimating median norms"), None, site_name)
-        norms = torch.cat([torch.linalg.vector_norm(rows, dim=-1).cpu() for rows in fit])
+        fit = _fit_rows(sample("estimating median norms"), layout, None, site_name)
+        norms = torch.cat([site_norms(layout, rows).cpu() for rows in fit])
         limits = (norms.median(dim=0).values * outlier_ratio).tolist()
 
     count = 0
-    for rows in _fit_rows(sample("estimating norms"), limits, site_name):
+    for rows in _fit_rows(sample("estimating norms"), layout, limits, site_name):
         if not count:
-            norm_sum = torch.zeros(rows.shape[1], dtype=torch.float64)
-            total, squares = torch.zeros(2, *rows.shape[1:], dtype=torch.float64)
+            norm_sum = torch.zeros(len(layout.widths), dtype=torch.float64)
+            total, squares = torch.zeros(2, layout.width, dtype=torch.float64)
             origin = rows[0].clone()  # Sums about a typical row keep their precision when the mean dwarfs the spread.
-            identical = list(itertools.combinations(range(rows.shape[1]), 2))
+            identical = list(itertools.combinations(range(len(layout.widths)), 2))
         count += len(rows)
-        norm_sum += torch.linalg.vector_norm(rows, dim=-1).sum(0).cpu()
+        norm_sum += site_norms(layout, rows).sum(0).cpu()
         total += (rows - origin).sum(0).cpu()
         squares += (rows - origin).square().sum(0).cpu()
-        identical = [(a, b) for a, b in identical if torch.equal(rows[:, a], rows[:, b])]
+        sites = layout.split(rows)
+        identical = [(a, b) for a, b in identical if torch.equal(sites[a], sites[b])]
+    mean, std = origin.cpu() + total / count, (squares / count - (total / count).square()).clamp(min=0).sqrt()
     return Calibration(
         mean_norms=(norm_sum / count).tolist(),
         norm_limits=limits,
-        mean=(origin.cpu() + total / count).tolist(),
-        std=(squares / count - (total / count).square()).clamp(min=0).sqrt().tolist(),
+        mean=[site.tolist() for site in layout.split(mean)],
+        std=[site.tolist() for site in layout.split(std)],
         identical_sites=[list(pair) for pair in identical],
     )
 
 
 def _fit_rows(
-    batches: Iterable[torch.Tensor], limits: list[float] | None, site_name: Callable[[int], str]
+    batches: Iterable[torch.Tensor], layout: RowLayout, limits: list[float] | None, site_name: Callable[[int], str]
 ) -> Iterator[torch.Tensor]:
     """Yields at least once, and never an empty tensor."""
     any_fit, worst_mark = False, FIT
     for rows in batches:
-        marks = Scaler([1.0] * rows.shape[1], limits, rows.device).marks(rows)
+        marks = Scaler(layout, [1.0] * len(layout.widths), limits, rows.device).marks(rows)
         if len(fit := rows[marks == FIT]):
             any_fit = True
             yield fit
@@ -130,3 +142,44 @@ def non_finite_error(site_name: str) -> InputError:
         f"{site_name} gives NaN or infinity for most rows. Its weights are damaged, or it overflows in this dtype: "
         "try dtype = 'float32'."
     )
+
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+"""Format 1 is the same without the checksum."""
+
+
+def prepare_folder(path: Path) -> None:
+    """Finds an unusable `state_dir` before the estimate is paid for."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists() and not os.access(path.parent, os.W_OK):
+            raise PermissionError(f"{path.parent} is read-only")
+    except OSError as error:
+        raise InputError(f"state_dir cannot be written: {error}") from error
+
+
+def load_or_estimate(path: Path, estimate: Callable[[], Calibration]) -> Calibration:
+    if path.exists():
+        log.info("Using the norm estimate saved in %s", path)
+        return _load(path)
+    calibration = estimate()
+    fields = asdict(calibration)
+    try:
+        write_atomically(path, json.dumps({"format": FORMAT, "checksum": digest_json(fields), **fields}).encode())
+    except OSError as error:
+        raise InputError(f"The norm estimate cannot be saved in state_dir: {error}") from error
+    return calibration
+
+
+def _load(path: Path) -> Calibration:
+    try:
+        saved = json.loads(path.read_bytes())
+        if (found := saved.pop("format")) not in (1, FORMAT):
+            raise InputError(f"{path} has format {found}, and this version reads 1 to {FORMAT}. Upgrade, or delete it.")
+        if found > 1 and saved.pop("checksum") != digest_json(saved):
+            raise ValueError("its checksum does not match")
+        return Calibration(**saved)
+    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Delete it, and the norms are estimated again.") from error

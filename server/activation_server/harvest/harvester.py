@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from activation_server.config import Config
-from activation_server.harvest.bridge import BridgeModel
-from activation_server.harvest.cut import CutModel
 from activation_server.harvest.plan import HarvestPlan, Placement
-from activation_server.harvest.products import fast_products
 from activation_server.harvest.transfer import upload
+from activation_server.models.bridge import BridgeModel
+from activation_server.models.cpu_matmul import fast_matmul
+from activation_server.models.huggingface import CutModel
 
 log = logging.getLogger(__name__)
 
@@ -34,25 +34,26 @@ class Harvester:
 
     @torch.no_grad()
     def run(self, sequences: list[np.ndarray]) -> torch.Tensor:
-        """float32 [sequences, length, sites, d_model], centred if the config says so.
+        """float32 [sequences, length, width], centred if the config says so.
 
         Takes up to `model_batch_size` sequences. Past the end of each, the values mean nothing.
         """
         ids = self._pad(sequences)
         at_once = max(1, _CPU_TOKENS_AT_ONCE // ids.shape[1]) if self._on_cpu else len(ids)
-        shape = (*ids.shape, self._config.n_sites, self.plan.d_model)
-        acts = torch.empty(shape, dtype=torch.float32, device=self.plan.device)
+        layout = self.plan.layout
+        acts = torch.empty(*ids.shape, layout.width, dtype=torch.float32, device=self.plan.device)
         for start in range(0, len(ids), at_once):
             part = slice(start, start + at_once)
             outputs = []
             for checkpoint in self.plan.checkpoints:  # All are launched before any is read, so GPUs overlap.
                 model, device = self._models[id(checkpoint)]
-                with fast_products(device, self.plan.dtype):
+                with fast_matmul(device, self.plan.dtype):
                     outputs += model.run(checkpoint, upload(ids[part], device))
-            for site, output in enumerate(outputs):
-                acts[part, :, site] = output
-        acts = acts[: len(sequences)]
-        return acts.sub_(acts.mean(-1, keepdim=True)) if self._config.center else acts
+            for site, output in zip(layout.split(acts[part]), outputs, strict=True):
+                site.copy_(output)
+                if self._config.center:
+                    site.sub_(site.mean(-1, keepdim=True))
+        return acts[: len(sequences)]
 
     def _load(self, placement: Placement) -> CutModel | BridgeModel:
         first, device, plan = placement.checkpoints[0], placement.device, self.plan

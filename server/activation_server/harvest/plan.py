@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
-from activation_server.checkpoints import Checkpoint
+from activation_client.layout import RowLayout
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
-from activation_server.harvest.bridge import bridge_weight_bytes, bridge_widths
-from activation_server.harvest.cut import can_cut, cut_weight_bytes
-from activation_server.harvest.hooks import Hook
-from activation_server.harvest.weight_files import LocalWeights
-from activation_server.harvest.weights import leaves_base_intact
+from activation_server.models.bridge import bridge_weight_bytes, bridge_widths
+from activation_server.models.checkpoints import Checkpoint
+from activation_server.models.hooks import Hook
+from activation_server.models.huggingface import can_cut, cut_weight_bytes
+from activation_server.models.weight_files import LocalWeights
+from activation_server.models.weights import leaves_base_intact
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class HarvestPlan:
     checkpoints: list[Checkpoint]
     hooks: list[Hook]
     placements: list[Placement]
-    d_model: int
+    layout: RowLayout
     dtype: torch.dtype
     local_weights: LocalWeights
 
@@ -63,6 +64,7 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
     dtype = getattr(torch, config.dtype)
     placements: dict[tuple[str, torch.device, bool], Placement] = {}
     sites_by_width: dict[int, str] = {}
+    all_widths: list[int] = []
     for checkpoint in checkpoints:
         _check_limits(config, checkpoint, hooks)
         device = find_device("device", checkpoint.entry.device or config.device)
@@ -70,6 +72,7 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
         widths = [checkpoint.architecture.hidden_size] * len(hooks) if is_cut else bridge_widths(checkpoint, hooks)
         for hook, width in zip(hooks, widths, strict=True):
             sites_by_width.setdefault(width, f"{checkpoint.label} at {hook.name} has width {width}")
+        all_widths += widths
         shares_base = leaves_base_intact(checkpoint) and is_cut
         key = (checkpoint.base.identity if shares_base else checkpoint.identity, device, is_cut)
         if key not in placements:
@@ -78,8 +81,9 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
         placements[key].checkpoints.append(checkpoint)
     if len(sites_by_width) > 1:
         raise InputError(f"All sites must be equally wide, but {', and '.join(sites_by_width.values())}.")
-    d_model = next(iter(sites_by_width))
-    return HarvestPlan(checkpoints, hooks, list(placements.values()), d_model, dtype, local_weights)
+    return HarvestPlan(
+        checkpoints, hooks, list(placements.values()), RowLayout(tuple(all_widths)), dtype, local_weights
+    )
 
 
 def _check_limits(config: Config, checkpoint: Checkpoint, hooks: list[Hook]) -> None:

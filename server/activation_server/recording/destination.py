@@ -1,27 +1,50 @@
-"""A folder that a recording is written to: who may write there, and how a file survives a crash."""
+"""A recording's folder as the server uses it: outages, who may write there, and how a file survives a crash."""
 
 import contextlib
 import fcntl
 import os
 import re
 import shutil
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from activation_client.recording_format import MANIFEST, Manifest
+from activation_client.disk.recording_folder import Folder
+from activation_client.disk.recording_format import MANIFEST, FileEntry, Manifest
 from activation_server.errors import InputError
-from activation_server.recording.store import Store
+from activation_server.storage import outages
+from activation_server.storage.atomic_write import write_atomically
+
+T = TypeVar("T")
+
+
+class RemoteFolder(Folder):
+    def sizes(self) -> dict[str, int]:
+        return self.retry(super().sizes)
+
+    def manifest(self) -> Manifest:
+        return self.retry(super().manifest)
+
+    def load(self, file: FileEntry, manifest: Manifest, mapped: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        return self.retry(partial(super().load, file, manifest, mapped))
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """`attempt` must be safe to repeat after it has half or wholly succeeded."""
+        return attempt() if self.is_local else outages.retry(f"the store of {self.url!r}", attempt)
+
 
 DRAFT = "draft.partial"
 """Files are written one at a time, so one name is enough, and a crash leaves no more than one behind."""
 
-_SHARD = re.compile(r"(train|validation)-\d{6,}\.safetensors")
+_FILE = re.compile(r"(train|validation)-\d{6,}\.safetensors")
 _NOT_THE_USERS = {DRAFT, "lost+found", ".DS_Store"}
 _OBJECT_STORES = {"s3", "gs", "abfs"}  # An object appears whole or not at all, and renaming one would copy it.
 
 
-class Destination(Store):
+class Destination(RemoteFolder):
     """Holds a local folder's lock until it is closed."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
@@ -71,9 +94,9 @@ class Destination(Store):
 
     def remove_unlisted(self, manifest: Manifest) -> None:
         """What a crashed run wrote past the point where the recording now ends."""
-        listed = {shard.file for shard in manifest.train + manifest.validation}
+        listed = {file.name for file in manifest.train + manifest.validation}
         for name in self.sizes().keys() - listed:
-            if name == DRAFT or _SHARD.fullmatch(name):
+            if name == DRAFT or _FILE.fullmatch(name):
                 try:
                     self.retry(partial(self._remove, name))
                 except Exception as error:
@@ -117,11 +140,7 @@ class Destination(Store):
             self.filesystem.mv(self.path(DRAFT), self.path(name))
 
     def _write_local(self, name: str, data: bytes | np.ndarray) -> None:
-        with open(self.path(DRAFT), "wb") as file:
-            file.write(data if isinstance(data, bytes) else data.data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(self.path(DRAFT), self.path(name))
+        write_atomically(Path(self.path(name)), data if isinstance(data, bytes) else data.data, Path(self.path(DRAFT)))
         assert self._descriptor is not None, "claim() comes first"
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
             os.fsync(self._descriptor)

@@ -6,44 +6,40 @@ import os
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from dataclasses import replace
 
-import numpy as np
-import torch
-
-from activation_client.recording_folder import Folder
-from activation_client.recording_format import Manifest, RecordingError, Shard
-from activation_server.buffer.rows import BEGINNING, LABEL, Position, PositionError, Rows, Step
+from activation_client.disk.recording_folder import Folder
+from activation_client.disk.recording_format import FileEntry, Manifest, RecordingError
 from activation_server.errors import InputError
-from activation_server.recording.encoding import end_of, slice_rows
+from activation_server.stream.interface import Step
+from activation_server.stream.rows import BEGINNING, Position, PositionError, Rows
 
 _STEP_BYTES = 16 << 20
 
 
-class ShardReader:
-    """One split's shards. It may be used from any thread."""
+class FileReader:
+    """One split's files. It may be used from any thread."""
 
-    def __init__(self, folder: Folder, manifest: Manifest, shards: list[Shard]) -> None:
-        self.shards = shards
-        self._step_rows = max(1, _STEP_BYTES // manifest.row_bytes)
+    def __init__(self, folder: Folder, manifest: Manifest, files: list[FileEntry]) -> None:
+        self.files = files
+        self._step_rows = max(1, _STEP_BYTES // manifest.layout.row_bytes)
         self._folder = folder
         self._manifest = manifest
-        rows = itertools.accumulate(shard.rows for shard in shards)
-        self._bounds = [BEGINNING, *(Position(*shard.end, row) for shard, row in zip(shards, rows, strict=True))]
+        rows = itertools.accumulate(file.rows for file in files)
+        self._bounds = [BEGINNING, *(Position(*file.end, row) for file, row in zip(files, rows, strict=True))]
 
     @property
     def end(self) -> Position:
         return self._bounds[-1]
 
-    def extend(self, shard: Shard) -> None:
-        self.shards.append(shard)
-        self._bounds.append(Position(*shard.end, self.end.row + shard.rows))
+    def extend(self, file: FileEntry) -> None:
+        self.files.append(file)
+        self._bounds.append(Position(*file.end, self.end.row + file.rows))
 
-    def truncate(self, n_shards: int) -> None:
-        del self._bounds[n_shards + 1 :], self.shards[n_shards:]
+    def truncate(self, n_files: int) -> None:
+        del self._bounds[n_files + 1 :], self.files[n_files:]
 
     def load(self, number: int) -> Rows:
-        """A whole shard, in memory of its own."""
+        """A whole file, in memory of its own."""
         return self._loader(number, mapped=False)()
 
     def prefetch(self, number: int) -> Future["Held"]:
@@ -51,7 +47,7 @@ class ShardReader:
         future: Future[Held] = Future()
         future.set_running_or_notify_cancel()  # A waiter that gives up must not cancel it under the thread.
         load = self._loader(number, mapped=True)
-        path = self._folder.path(self.shards[number].file) if self._folder.is_local else None
+        path = self._folder.path(self.files[number].name) if self._folder.is_local else None
 
         def work() -> None:
             try:
@@ -63,7 +59,7 @@ class ShardReader:
         return future
 
     def read(self, start: Position) -> Generator[Step, None, Position]:
-        """From `start` to wherever `end` is by then, which it returns. It holds two shards.
+        """From `start` to wherever `end` is by then, which it returns. It holds two files.
 
         A step's activations may be a view of the file, so copy them at once.
         """
@@ -71,36 +67,32 @@ class ShardReader:
             raise PositionError(f"The recording ends at row {self.end.row:,}, before that position.")
         position, ahead = start, None
         while position < self.end:
-            held = yield from arrival(ahead or self.prefetch(self._shard_at(position)))
-            end, size = end_of(held.rows()), len(held.rows().labels)
-            ahead = self.prefetch(self._shard_at(end)) if end < self.end else None
-            for first in range(rows_before(held.rows(), position), size, self._step_rows):
-                rows = replace(slice_rows(held.rows(), first, first + self._step_rows), first_row=position.row)
-                position = end_of(rows)
+            held = yield from arrival(ahead or self.prefetch(self._file_at(position)))
+            end, size = held.rows().end, len(held.rows())
+            ahead = self.prefetch(self._file_at(end)) if end < self.end else None
+            for first in range(size - len(held.rows().since(position)), size, self._step_rows):
+                rows = held.rows()[first : first + self._step_rows].numbered_from(position.row)
+                position = rows.end
                 yield Step("reading the recording", rows, buffer_fill=1.0)
         return position
 
     def _loader(self, number: int, mapped: bool) -> Callable[[], Rows]:
-        shard, first_row = self.shards[number], self._bounds[number].row
+        file, first_row = self.files[number], self._bounds[number].row
 
         def load() -> Rows:
             try:
-                tensors = self._folder.load(shard, self._manifest, mapped)
+                return Rows(file.end[0], first_row, *self._folder.load(file, self._manifest, mapped))
             except RecordingError as error:
                 raise InputError(str(error)) from error
-            labels = np.empty(shard.rows, LABEL)
-            for name in LABEL.names or ():
-                labels[name] = tensors[name]
-            return Rows(shard.end[0], first_row, labels, torch.from_numpy(tensors["activations"]).view(torch.bfloat16))
 
         return load
 
-    def _shard_at(self, position: Position) -> int:
+    def _file_at(self, position: Position) -> int:
         return bisect.bisect_right(self._bounds, position) - 1
 
 
 class Held:
-    """A shard that has been checked. A local one is mapped, because a copy would cost more than the check."""
+    """A file that has been checked. A local one is mapped, because a copy would cost more than the check."""
 
     def __init__(self, load: Callable[[], Rows], path: str | None) -> None:
         self._load = load
@@ -124,12 +116,5 @@ class Held:
 
 def arrival(future: Future[Held]) -> Generator[Step, None, Held]:
     if not future.done():
-        yield Step("waiting for a shard of the recording", buffer_fill=1.0, waits_for=future)
+        yield Step("waiting for a file of the recording", buffer_fill=1.0, waits_for=future)
     return future.result()
-
-
-def rows_before(rows: Rows, position: Position) -> int:
-    if rows.epoch != position.epoch:
-        return len(rows.labels) if rows.epoch < position.epoch else 0
-    pages, offsets = rows.labels["page"], rows.labels["offset"]
-    return int(np.count_nonzero((pages < position.page) | ((pages == position.page) & (offsets < position.offset))))

@@ -6,12 +6,12 @@ import logging
 import numpy as np
 from tqdm import tqdm
 
-from activation_client.recording_format import Manifest
-from activation_server.buffer.live import LiveStream
-from activation_server.buffer.rows import Stream
+from activation_client.disk.recording_format import Manifest
+from activation_client.layout import LABELS
 from activation_server.config import Config
-from activation_server.recording.encoding import LABEL_BYTES, slice_rows
 from activation_server.recording.writer import Writer
+from activation_server.stream.interface import Stream
+from activation_server.stream.live import LiveStream
 from activation_server.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def record(stream: Stream, writer: Writer, max_rows: int | None, expected_rows: 
     with bar, contextlib.closing(stream.read(writer.taken)) as steps:
         while writer.taken.row != max_rows and (step := next(steps, None)):
             if step.rows:
-                writer.append(slice_rows(step.rows, 0, max_rows and max_rows - writer.taken.row))
+                writer.append(step.rows[: max_rows and max_rows - writer.taken.row])
                 bar.update(writer.taken.row - bar.n)
         bar.total = bar.n
     return writer.finish()
@@ -57,4 +57,4 @@ def estimate_epoch_rows(stream: LiveStream) -> int:
 
 
 def stored_bytes(stream: Stream, rows: int) -> int:
-    return rows * (stream.description.row_bytes + LABEL_BYTES)
+    return rows * (stream.description.layout.row_bytes + LABELS.itemsize)

@@ -1,6 +1,6 @@
 """Opens the data: one epoch of training sequences, the validation split, and what decides them both.
 
-sources -> documents in a seeded order -> one shard's -> cutting -> mixing -> log -> Corpus.train
+sources -> documents in a seeded order -> one shard's -> sequencer -> mixing -> token log -> Corpus.train
 """
 
 import logging
@@ -9,23 +9,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from activation_server import outages
 from activation_server.config import Config
-from activation_server.digests import digest_json
 from activation_server.errors import InputError
-from activation_server.hub_client import HUB
-from activation_server.tokens.cutting import Cutter
-from activation_server.tokens.direct import DirectSequences, pieces_per_row
-from activation_server.tokens.documents import Documents
-from activation_server.tokens.hub import HubFiles
-from activation_server.tokens.listings import open_remembering
-from activation_server.tokens.log import TokenLog
-from activation_server.tokens.logged import LoggedSequences
-from activation_server.tokens.mixing import Lane, Mixer, order_key, shares
-from activation_server.tokens.notes import Note
-from activation_server.tokens.sequence import Sequences
-from activation_server.tokens.split import Split, SplitDocuments
-from activation_server.tokens.tables import IndexedDocuments
+from activation_server.storage import outages
+from activation_server.storage.digests import digest_json
+from activation_server.storage.hub_client import HUB
+from activation_server.storage.hub_notes import Note
+from activation_server.tokens.mixing import Mixer, SourceReader, order_key, shares
+from activation_server.tokens.read_ahead import LoggedSequences
+from activation_server.tokens.sequencer import Sequencer
+from activation_server.tokens.sequences import Sequences
+from activation_server.tokens.sources.documents import Documents, ShardDocuments, Turn
+from activation_server.tokens.sources.hub import HubFiles
+from activation_server.tokens.sources.lookup import open_remembering
+from activation_server.tokens.sources.tables import IndexedDocuments
+from activation_server.tokens.token_log import TokenLog
+from activation_server.tokens.token_rows import TokenRows, segments_per_row
 from activation_server.tokens.validation import HeldOut, hold_out, hold_out_once, interleave
 from activation_server.tokens.vocabulary import Vocabulary
 
@@ -39,7 +38,7 @@ _READING_KEYS = {"repeat", "column", "streaming", "separator", "sample_by"}
 
 @dataclass(frozen=True)
 class Corpus:
-    train: DirectSequences | LoggedSequences
+    train: TokenRows | LoggedSequences
     """One epoch of one shard. With no other shards, a row's sequence id is an index into it."""
     validation: Sequences
     fingerprint: dict[str, Any]
@@ -54,8 +53,8 @@ class Corpus:
 
 def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpus:
     _check(config, vocabulary)
-    split = Split(shard, config.shards)
-    cutters = [Cutter(config, vocabulary, source) for source in config.data]
+    turn = Turn(shard, config.shards)
+    sequencers = [Sequencer(config, vocabulary, source) for source in config.data]
     training = [open_remembering(source, config.state_dir) for source in config.data]
     own_splits = {
         index: open_remembering(source, config.state_dir, validation=True)
@@ -66,28 +65,28 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
 
     mix = shares([source.weight for source in config.data])
     held = [
-        _hold_out(config, fingerprint, index, own_splits.get(index, training[index]), cutters[index], quota)
+        _hold_out(config, fingerprint, index, own_splits.get(index, training[index]), sequencers[index], quota)
         for index, share in enumerate(mix)
         if (quota := math.ceil(share * config.validation_rows))
     ]
 
-    train: DirectSequences | LoggedSequences
+    train: TokenRows | LoggedSequences
     [first, *others] = training
-    if not others and isinstance(first, IndexedDocuments) and (pieces := pieces_per_row(first, cutters[0])):
+    if not others and isinstance(first, IndexedDocuments) and (segments := segments_per_row(first, sequencers[0])):
         rows_held = held[0].documents if held and not own_splits else 0
-        train = DirectSequences(first, cutters[0], order_key(config.seed, 0, 0), pieces, rows_held, split)
+        train = TokenRows(first, sequencers[0], order_key(config.seed, 0, 0), segments, rows_held, turn)
     else:
         digests = {digest for part in held for digest in part.digests}
-        lanes = [
-            Lane(SplitDocuments(documents, split), cutters[index], config.seed, index, digests)
+        readers = [
+            SourceReader(ShardDocuments(documents, turn), sequencers[index], config.seed, index, digests)
             for index, documents in enumerate(training)
         ]
         name = digest_json(fingerprint) + (f"-{shard}" if config.shards > 1 else "")
         log = TokenLog(config.state_dir / "tokens" / name, [source.path for source in config.data])
         logger.info("Token log: %r, with %d sequences so far.", str(log.folder), log.length)
-        train = LoggedSequences(Mixer(lanes), log, config.seq_len)
+        train = LoggedSequences(Mixer(readers), log, config.seq_len)
         try:
-            train.count(len(lanes))  # The mix opens with one sequence of each source.
+            train.count(len(readers))  # The mix opens with one sequence of each source.
         except BaseException:
             train.close()
             raise
@@ -98,12 +97,12 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
 
 
 def _hold_out(
-    config: Config, fingerprint: dict[str, Any], index: int, documents: Documents, cutter: Cutter, quota: int
+    config: Config, fingerprint: dict[str, Any], index: int, documents: Documents, sequencer: Sequencer, quota: int
 ) -> HeldOut:
     key = order_key(config.seed, index, 0)
     if not isinstance(documents, HubFiles):
-        return hold_out(documents, cutter, key, quota)
-    return hold_out_once(documents, cutter, key, quota, Note(config.state_dir, "validation", [fingerprint, index]))
+        return hold_out(documents, sequencer, key, quota)
+    return hold_out_once(documents, sequencer, key, quota, Note(config.state_dir, "validation", [fingerprint, index]))
 
 
 def _check(config: Config, vocabulary: Vocabulary) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from activation_server.randomness import derive_key, permutation
-from activation_server.tokens.cutting import Cutter, Piece
-from activation_server.tokens.documents import START, Cursor, Document, Documents
-from activation_server.tokens.sequence import TokenSequence
+from activation_server.tokens.sequencer import Segment, Sequencer
+from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.sources.documents import START, Bookmark, Document, Documents
 
 # A bundle is the documents that are tokenized in one call, and whose sequences are shuffled together.
 # Changing either bound changes the order.
@@ -44,23 +44,23 @@ class _Mark:
 
     lap: int = 0
     bundle: int = 0
-    cursor: Cursor = START
+    cursor: Bookmark = START
     tail: list[int] = field(default_factory=list)
 
 
-class Lane:
+class SourceReader:
     """One source's sequences, in order."""
 
-    def __init__(self, documents: Documents, cutter: Cutter, seed: int, index: int, held_out: set[bytes]) -> None:
-        self.source = cutter.source
+    def __init__(self, documents: Documents, sequencer: Sequencer, seed: int, index: int, held_out: set[bytes]) -> None:
+        self.source = sequencer.source
         self.counts: Counter[str] = Counter()
         self.kept = 0
-        self._documents, self._cutter, self._held_out = documents, cutter, held_out
+        self._documents, self._sequencer, self._held_out = documents, sequencer, held_out
         self._seed, self._index = seed, index
         self._mark = _Mark()
         self._taken = 0
         self._kept_before_lap = 0
-        self._pieces = self._read(resumed=False)
+        self._segments = self._read(resumed=False)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -75,41 +75,41 @@ class Lane:
         self._mark = _Mark(**{**state["mark"], "cursor": tuple(state["mark"]["cursor"])})
         self._taken, self.kept, self._kept_before_lap = state["taken"], state["kept"], state["kept_before_lap"]
         self.counts = Counter(state["counts"])
-        self._pieces = self._read(resumed=self._taken > 0)
+        self._segments = self._read(resumed=self._taken > 0)
 
     def next(self) -> TokenSequence | None:
-        for piece in self._pieces:
-            sequence = self._cutter.mask(piece, self.counts)
+        for segment in self._segments:
+            sequence = self._sequencer.mask(segment, self.counts)
             if kept := int(np.count_nonzero(sequence.keep)):
                 self.kept += kept
                 return sequence
         return None
 
-    def _read(self, resumed: bool) -> Iterator[Piece]:
+    def _read(self, resumed: bool) -> Iterator[Segment]:
         while True:
             key = order_key(self._seed, self._index, self._mark.lap)
             documents = self._documents.shuffled(key, self._mark.cursor)
             while True:
-                # The bundle that a saved state was in the middle of is cut again, but was counted before.
-                pieces, following = self._cut_bundle(documents, Counter() if resumed else self.counts)
+                # The bundle that a saved state was in the middle of is divided again, but was counted before.
+                segments, following = self._divide_bundle(documents, Counter() if resumed else self.counts)
                 resumed = False
-                order = permutation(derive_key(key, "bundle", self._mark.bundle), len(pieces))
+                order = permutation(derive_key(key, "bundle", self._mark.bundle), len(segments))
                 for place in order[self._taken :].tolist():
                     self._taken += 1
-                    yield pieces[place]
+                    yield segments[place]
                 if following is None:
                     break
                 self._mark, self._taken = following, 0
             if self.kept == self._kept_before_lap:
-                raise self._cutter.nothing_to_serve(self.counts)
+                raise self._sequencer.nothing_to_serve(self.counts)
             if not self.source.repeat:
                 return
             self._mark, self._taken, self._kept_before_lap = _Mark(self._mark.lap + 1), 0, self.kept
 
-    def _cut_bundle(
-        self, documents: Iterator[tuple[Document, Cursor]], counts: Counter[str]
-    ) -> tuple[list[Piece], _Mark | None]:
-        """The pieces of the bundle at the mark, and the next bundle's mark unless the lap is over."""
+    def _divide_bundle(
+        self, documents: Iterator[tuple[Document, Bookmark]], counts: Counter[str]
+    ) -> tuple[list[Segment], _Mark | None]:
+        """The segments of the bundle at the mark, and the next bundle's mark unless the lap is over."""
         tail = np.array(self._mark.tail, dtype=np.int32)
         bundle, size = [], 0
         for document, cursor in documents:
@@ -121,22 +121,24 @@ class Lane:
                 bundle.append(document)
                 size += document.size
                 if size >= BUNDLE_BYTES or len(bundle) >= BUNDLE_DOCUMENTS:
-                    pieces, tail = self._cutter.cut(bundle, tail, counts)
-                    return pieces, replace(self._mark, bundle=self._mark.bundle + 1, cursor=cursor, tail=tail.tolist())
-        pieces, tail = self._cutter.cut(bundle, tail, counts)
-        return pieces + self._cutter.finish(tail), None
+                    segments, tail = self._sequencer.divide(bundle, tail, counts)
+                    return segments, replace(
+                        self._mark, bundle=self._mark.bundle + 1, cursor=cursor, tail=tail.tolist()
+                    )
+        segments, tail = self._sequencer.divide(bundle, tail, counts)
+        return segments + self._sequencer.finish(tail), None
 
 
 class Mixer:
-    def __init__(self, lanes: list[Lane]) -> None:
-        self._lanes = lanes
-        self._shares = shares([lane.source.weight for lane in lanes])
+    def __init__(self, readers: list[SourceReader]) -> None:
+        self._readers = readers
+        self._shares = shares([reader.source.weight for reader in readers])
         self.ended_by: int | None = None
 
     def next(self) -> tuple[int, TokenSequence] | None:
         """The next sequence with its source's number, or None at the end of the epoch."""
-        index = furthest_behind([lane.kept for lane in self._lanes], self._shares)
-        sequence = self._lanes[index].next()
+        index = furthest_behind([reader.kept for reader in self._readers], self._shares)
+        sequence = self._readers[index].next()
         if sequence is None:
             self.ended_by = index
             return None
@@ -145,16 +147,16 @@ class Mixer:
     @property
     def ending(self) -> str:
         """Names the source that ended the epoch."""
-        return "" if self.ended_by is None else self._lanes[self.ended_by].source.label
+        return "" if self.ended_by is None else self._readers[self.ended_by].source.label
 
     def counts(self) -> Counter[str]:
-        return sum((lane.counts for lane in self._lanes), Counter())
+        return sum((reader.counts for reader in self._readers), Counter())
 
     def state(self) -> dict[str, Any]:
-        return {"lanes": [lane.state() for lane in self._lanes], "ended_by": self.ended_by}
+        return {"lanes": [reader.state() for reader in self._readers], "ended_by": self.ended_by}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Costs nothing until `next` is called."""
         self.ended_by = state["ended_by"]
-        for lane, lane_state in zip(self._lanes, state["lanes"], strict=True):
-            lane.restore(lane_state)
+        for reader, reader_state in zip(self._readers, state["lanes"], strict=True):
+            reader.restore(reader_state)

@@ -7,11 +7,11 @@ import numpy as np
 
 from activation_server.errors import InputError
 from activation_server.randomness import derive_key, permutation
-from activation_server.tokens.cutting import NO_IDS, Cutter, Piece
-from activation_server.tokens.documents import START, Documents
+from activation_server.storage.hub_notes import Note
 from activation_server.tokens.mixing import furthest_behind
-from activation_server.tokens.notes import Note
-from activation_server.tokens.sequence import TokenSequence
+from activation_server.tokens.sequencer import NO_IDS, Segment, Sequencer
+from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.sources.documents import START, Documents
 
 
 @dataclass(frozen=True)
@@ -36,40 +36,40 @@ class SequenceList:
         return self._sequences[index]
 
 
-def hold_out(documents: Documents, cutter: Cutter, key: int, quota: int) -> HeldOut:
+def hold_out(documents: Documents, sequencer: Sequencer, key: int, quota: int) -> HeldOut:
     """Takes whole documents from the front of the order until they have `quota` kept tokens."""
     sequences: list[TokenSequence] = []
     digests = set()
     tail, kept = NO_IDS, 0
 
-    def masked(pieces: list[Piece]) -> list[TokenSequence]:
-        return [sequence for piece in pieces if (sequence := cutter.mask(piece, Counter())).keep.any()]
+    def masked(segments: list[Segment]) -> list[TokenSequence]:
+        return [sequence for segment in segments if (sequence := sequencer.mask(segment, Counter())).keep.any()]
 
     for read, (document, _) in enumerate(documents.shuffled(key, START), 1):
         digests.add(document.digest())
-        pieces, tail = cutter.cut([document], tail, Counter())
-        finished, last = masked(pieces), masked(cutter.finish(tail))
+        segments, tail = sequencer.divide([document], tail, Counter())
+        finished, last = masked(segments), masked(sequencer.finish(tail))
         sequences += finished
         kept += _kept(finished)
         if kept + _kept(last) >= quota:
             return HeldOut(_sample(sequences + last, key, quota), digests, read)
     raise InputError(
-        f"{cutter.source.label} must give {quota} of the validation_rows, but has only "
-        f"{kept + _kept(masked(cutter.finish(tail)))} tokens to serve"
-        + (f" in split {cutter.source.validation_split!r}" if cutter.source.validation_split else "")
+        f"{sequencer.source.label} must give {quota} of the validation_rows, but has only "
+        f"{kept + _kept(masked(sequencer.finish(tail)))} tokens to serve"
+        + (f" in split {sequencer.source.validation_split!r}" if sequencer.source.validation_split else "")
         + ". Lower validation_rows, or add data."
     )
 
 
-def hold_out_once(documents: Documents, cutter: Cutter, key: int, quota: int, note: Note) -> HeldOut:
+def hold_out_once(documents: Documents, sequencer: Sequencer, key: int, quota: int, note: Note) -> HeldOut:
     """Like `hold_out`, but a later start reads `note` and not the documents."""
     if saved := note.read():
         sequences = [
-            TokenSequence(np.array(ids, np.int32), np.array(keep, bool), cutter.source.path)
+            TokenSequence(np.array(ids, np.int32), np.array(keep, bool), sequencer.source.path)
             for ids, keep in saved["sequences"]
         ]
         return HeldOut(sequences, set(map(bytes.fromhex, saved["digests"])), saved["documents"])
-    held = hold_out(documents, cutter, key, quota)
+    held = hold_out(documents, sequencer, key, quota)
     pairs = [(sequence.ids.tolist(), sequence.keep.astype(int).tolist()) for sequence in held.sequences]
     note.write({"sequences": pairs, "digests": sorted(map(bytes.hex, held.digests)), "documents": held.documents})
     return held

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from activation_server.checkpoints import Checkpoint
 from activation_server.config import Config, Source
-from activation_server.digests import digest_json
 from activation_server.errors import InputError, one_line
+from activation_server.models.checkpoints import Checkpoint
+from activation_server.storage.digests import digest_json
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 # Some templates write the time, which would change the stream overnight. This macro shadows their clock with Llama 3's

@@ -1,0 +1,1 @@
+"""Reads recordings and prompt caches, with no server."""

@@ -1,0 +1,102 @@
+"""The memory that batches are received into, and their way from there to the trainer's device."""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from activation_client.errors import RequestError
+from activation_client.stream.shard_order import Span
+from activation_client.v1 import activations_pb2 as pb
+
+_SPARE_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Arrival:
+    header: pb.BatchHeader
+    labels: np.ndarray
+    info: pb.Info
+    """Of the server that sent it."""
+    payload: Callable[[], torch.Tensor]
+    shard_rows: tuple[int, ...] = ()
+    """How many rows of each shard come before its end. Empty from a lone server."""
+    spans: Sequence[Span] = ()
+    """The positions of the global batch's rows, which only shards tell."""
+
+
+class BatchMemory(Protocol):
+    """Both methods run on the prefetcher's thread."""
+
+    def allocate(self, n_bytes: int) -> torch.Tensor:
+        """Host memory, as uint8, that nothing else refers to."""
+
+    def deliver(self, payload: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Starts moving a filled allocation. The trainer's thread calls the result to get it."""
+
+
+def memory_for(device: torch.device) -> BatchMemory:
+    return CudaMemory(device) if device.type == "cuda" else HostMemory()
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """With its index, because the current device differs between threads."""
+    if device is None:
+        device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # A build without CUDA asserts.
+        raise RequestError(f"device {device!r} cannot be used: {error}") from error
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only CUDA has read an unpinned tensor when a `non_blocking` copy returns. MPS may read it after it is freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+class HostMemory:
+    """Reuses the memory of batches that the trainer has let go of: faulting in new pages costs more than the copy."""
+
+    def __init__(self) -> None:
+        self._spare: collections.deque[bytearray] = collections.deque(maxlen=_SPARE_BLOCKS)
+
+    def allocate(self, n_bytes: int) -> torch.Tensor:
+        block = self._spare.pop() if self._spare else None
+        if block is None or len(block) != n_bytes:
+            block = bytearray(n_bytes)
+        array = np.frombuffer(block, np.uint8)
+        # The tensor's storage keeps `array` alive for as long as any view of the batch exists.
+        weakref.finalize(array, self._spare.append, block)
+        return torch.from_numpy(array)
+
+    def deliver(self, payload: torch.Tensor) -> Callable[[], torch.Tensor]:
+        return lambda: payload
+
+
+class CudaMemory:
+    """Pinned memory and a stream of its own, so that the copy overlaps the training step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+
+    def allocate(self, n_bytes: int) -> torch.Tensor:
+        with torch.cuda.device(self._device):  # Or pinning makes a context on GPU 0 from every rank.
+            return torch.empty(n_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def deliver(self, payload: torch.Tensor) -> Callable[[], torch.Tensor]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            on_device = payload.to(self._device, non_blocking=True)
+            copied = self._stream.record_event()
+
+        def collect() -> torch.Tensor:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(copied)
+            on_device.record_stream(stream)
+            return on_device
+
+        return collect

@@ -1,0 +1,224 @@
+"""The top-level keys. Each docstring is also its flag's help text."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import platformdirs
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=1)]
+Positive = Annotated[float, BeforeValidator(_refuse_bool), Field(gt=0, allow_inf_nan=False)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+Format = Literal["text", "json", "csv", "parquet", "arrow"]
+
+
+class Source(Table):
+    path: Name
+    """A file, folder, glob or hub data set."""
+    weight: Positive = 1.0
+    """This source's share of the kept tokens, relative to the others'."""
+    repeat: bool = False
+    """Start again, in a new order, instead of ending the epoch."""
+    column: Name | None = None
+    """The column of text, token ids or conversations, if it has none of the usual names."""
+    tokenizer: Name | None = None
+    """The tokenizer that made these token ids. The source is refused unless it is the models' own."""
+
+    split: Name | None = None
+    """The split to train on. By default, 'train'."""
+    validation_split: Name | None = None
+    """The split that supplies validation rows. By default, documents are held out of training."""
+    subset: Name | None = None
+    """A hub data set's configuration."""
+    revision: Name | None = None
+    """A hub branch, tag or commit."""
+    streaming: bool = True
+    """If false, download a hub data set and shuffle all of it."""
+
+    format: Format | None = None
+    """How to read local files, if their names do not say."""
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """The character between CSV fields. By default a comma, or a tab in .tsv files."""
+    sample_by: Literal["line", "paragraph", "document"] | None = None
+    """What one document of a text file is: a line (the default), a paragraph, or the whole file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: object) -> object:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _splits_differ(self) -> Self:
+        if self.validation_split == (self.split or "train"):
+            raise ValueError(
+                f"validation_split = {self.validation_split!r} is also the training split. "
+                "Leave it out to hold documents out of that split"
+            )
+        return self
+
+    @property
+    def label(self) -> str:
+        """How messages name this source."""
+        return f"data {self.path!r}"
+
+
+MAX_BATCH_ROWS = 131_072  # Keeps a batch's header under gRPC's default limit of 4 MiB a message.
+MAX_SHARDS = 256  # A trainer holds a connection and two threads for each.
+
+
+class Model(Table):
+    name: Name
+    """A hub name or a folder."""
+    revision: Name | None = None
+    """A hub branch, tag or commit."""
+    adapter: Name | None = None
+    """A PEFT adapter's hub name or folder."""
+    adapter_revision: Name | None = None
+    adapter_subfolder: Name | None = None
+    device: Name | None = None
+    """Where this model runs, if not on the top-level `device`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _adapter_is_named(self) -> Self:
+        if not self.adapter and (self.adapter_revision or self.adapter_subfolder):
+            raise ValueError("adapter_revision and adapter_subfolder need an adapter")
+        return self
+
+    @property
+    def label(self) -> str:
+        """`name@revision+adapter/subfolder@revision`, with the parts that are set."""
+        parts = {
+            "": self.name + (f"@{self.revision}" if self.revision else ""),
+            "+": self.adapter,
+            "/": self.adapter_subfolder,
+            "@": self.adapter_revision,
+        }
+        return "".join(mark + part for mark, part in parts.items() if part)
+
+
+class Config(Table):
+    models: Annotated[list[Model], Field(min_length=1)]
+    """Hub names or folders."""
+    hook_point: Annotated[list[Name], Field(min_length=1)]
+    """TransformerLens hook names."""
+    data: Annotated[list[Source], Field(min_length=1)]
+    """Files, folders, globs or hub data sets."""
+
+    seq_len: Count = 1024
+    """Tokens in a sequence, BOS included."""
+    batch_size: Annotated[Count, Field(le=MAX_BATCH_ROWS)] = 4096
+    """Rows in a batch, unless a trainer asks for another size."""
+    buffer_mult: Count = 128
+    """The shuffle buffer holds batch_size * buffer_mult rows."""
+    model_batch_size: Count = 4
+    """Sequences in a forward pass. It never changes the order."""
+    seed: Whole = 49
+    """Decides every shuffle."""
+    epochs: Count | Literal["forever"] = 1
+    """Times through the data, or 'forever'."""
+    shards: Annotated[Count, Field(le=MAX_SHARDS)] = 1
+    """Harvesters, each on its own share of the documents. More than one needs Ray. It changes the stream."""
+
+    normalize: Literal["mean_norm", "none"] | list[Positive] = "mean_norm"
+    """'mean_norm' (mean row norm sqrt(d_model) at each site), 'none', or one factor per site."""
+    norm_batches: Count = 100
+    """The factors and statistics are estimated on batch_size * norm_batches rows."""
+    center: bool = False
+    """Subtract each row's mean at each site."""
+    skip_positions: Count = 1
+    """How many positions at the start of each sequence are not served."""
+    drop_token_ids: list[Whole] = Field(default_factory=list)
+    """Token ids that are not served."""
+    outlier_ratio: Annotated[Positive, Field(gt=1)] | None = None
+    """Drop rows whose norm at any site passes this many times the site's median."""
+    validation_rows: Whole = 0
+    """Rows in the validation split."""
+    chat_model: Whole | None = None
+    """Which of the models, counting from 0, lends its chat template. By default, the last that has one."""
+
+    device: Name | None = None
+    """Where the models run. By default, the GPU if there is one."""
+    buffer_device: Name | None = None
+    """Where the shuffle buffer lives; 'cpu' is host memory. By default, with the first model."""
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    """The precision of the forward pass. The wire always carries bfloat16."""
+    compile: bool = True
+    """On a GPU, compile the models' blocks."""
+    trust_remote_code: bool = False
+    """Let models run code from their repositories."""
+    state_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("activation-server"))
+    """Where factors and token logs are kept. By default, in the user's cache folder."""
+
+    min_trainers: Count = 1
+    """Hold the start of the stream until this many trainers are connected."""
+    window_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Host memory for each pass's latest rows, as a number or like '4GiB'. By default, one buffer."""
+    max_passes: Count | Literal["auto"] = "auto"
+    """How many places in the stream can be served at once. 'auto' is two, and more in host memory as needed."""
+    stall_timeout: Positive = 30.0
+    """Seconds that a trainer waits for slower or paused ones, or for a pass, before it comes first."""
+
+    prompt_cache: Path | None = None
+    """A folder in which to keep the activations of single prompts."""
+    prompt_cache_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(10 << 30)
+    """The prompt cache's size limit, as a number or like '4GiB'."""
+
+    @field_validator("hook_point", mode="before")
+    @classmethod
+    def _from_one_hook(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("state_dir")
+    @classmethod
+    def _expand_home(cls, value: Path) -> Path:
+        return value.expanduser()
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.skip_positions >= self.seq_len:
+            raise ValueError(f"skip_positions = {self.skip_positions} leaves nothing of seq_len = {self.seq_len}")
+        if len(set(self.hook_point)) < len(self.hook_point):
+            raise ValueError(f"hook_point names a hook twice: {self.hook_point}")
+        if isinstance(self.normalize, list) and len(self.normalize) != self.n_sites:
+            raise ValueError(f"normalize lists {len(self.normalize)} factors, but there are {self.n_sites} sites")
+        if self.chat_model is not None and self.chat_model >= len(self.models):
+            raise ValueError(f"chat_model = {self.chat_model}, but the models are 0 to {len(self.models) - 1}")
+        return self
+
+    @property
+    def n_sites(self) -> int:
+        return len(self.models) * len(self.hook_point)
+
+    @property
+    def capacity(self) -> int:
+        """The shuffle buffer's nominal size in rows."""
+        return self.batch_size * self.buffer_mult
+
+    @property
+    def planned_passes(self) -> int:
+        """The passes whose memory is set aside at the start."""
+        return 2 if self.max_passes == "auto" else self.max_passes
+
+    @property
+    def rows_per_sequence(self) -> int:
+        """The most rows that one sequence can give."""
+        return self.seq_len - self.skip_positions

@@ -1,0 +1,1 @@
+"""Finds, loads and runs one model as far as its hooks."""

@@ -1,0 +1,130 @@
+"""Finds each model and adapter, and pins it to its content, without loading any weights."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+from activation_server.config import Config, Model
+from activation_server.errors import InputError, one_line
+from activation_server.storage import hub_client, outages, revisions
+from activation_server.storage.digests import digest_whole_files
+
+_CONTENT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "modeling*.py")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A hub repository at one commit, or a local folder."""
+
+    name: str
+    commit: str | None
+    subfolder: str
+    content: str | list[Path]
+    """A name that pins it, or the files that are it."""
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Local files are read whole, because a fine-tune may differ from its base in one token's embedding."""
+        return self.content if isinstance(self.content, str) else "files:" + digest_whole_files(self.content)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One entry of `models`, resolved."""
+
+    entry: Model
+    base: Snapshot
+    adapter: Snapshot | None
+    architecture: Any
+    """The model's `transformers` config."""
+    trust_remote_code: bool
+
+    @property
+    def label(self) -> str:
+        return self.entry.label
+
+    @property
+    def identity(self) -> str:
+        own_code = " with its own code" if self.runs_own_code else ""
+        return self.base.identity + own_code + (f"+{self.adapter.identity}" if self.adapter else "")
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.trust_remote_code and bool(getattr(self.architecture, "auto_map", None))
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        """Keyword arguments for any `from_pretrained(checkpoint.base.name)`."""
+        return {"revision": self.base.commit, "trust_remote_code": self.trust_remote_code}
+
+
+def resolve_checkpoints(config: Config) -> list[Checkpoint]:
+    hub_client.install()
+    return [_resolve(entry, config.trust_remote_code) for entry in config.models]
+
+
+def _resolve(entry: Model, trust_remote_code: bool) -> Checkpoint:
+    from transformers import AutoConfig
+
+    base = _snapshot("model", entry.name, entry.revision, "", "config.json")
+    adapter = None
+    if entry.adapter:
+        subfolder = entry.adapter_subfolder or ""
+        adapter = _snapshot("adapter", entry.adapter, entry.adapter_revision, subfolder, "adapter_config.json")
+    try:
+        architecture = AutoConfig.from_pretrained(base.name, revision=base.commit, trust_remote_code=trust_remote_code)
+    except Exception as error:  # A field of the wrong type raises an error of the hub library's own.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model {entry.name!r} runs code of its own. Set trust_remote_code = true if you trust it."
+            ) from error
+        raise InputError(f"the config of model {entry.name!r} cannot be read: {one_line(error)}") from error
+    return Checkpoint(entry, base, adapter, architecture, trust_remote_code)
+
+
+def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settings_file: str) -> Snapshot:
+    if Path(name).expanduser().is_dir():
+        if revision:
+            raise InputError(f"{kind} {name!r} is a local folder, so it has no revision {revision!r}.")
+        return _local_snapshot(kind, Path(name).expanduser(), subfolder, settings_file)
+    download = functools.partial(hf_hub_download, name, settings_file, subfolder=subfolder or None, revision=revision)
+    try:
+        path = Path(outages.retry(hub_client.HUB, download))
+    except GatedRepoError as error:
+        raise InputError(
+            f"{kind} {name!r} is gated. Accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise InputError(f"{kind} {name!r} has no revision {revision!r}.") from error
+    except RepositoryNotFoundError as error:
+        raise InputError(
+            f"{kind} {name!r} is neither a folder nor on the Hugging Face Hub. If it is private, set HF_TOKEN."
+        ) from error
+    except outages.GaveUp as error:
+        raise InputError(f"{kind} {name!r} is not a folder, and is not in the cache, and {error}") from error
+    except Exception as error:  # The hub's errors share no base class.
+        raise InputError(
+            f"{kind} {name!r} is not a folder, and its {settings_file} could not be fetched from the Hugging Face "
+            f"Hub (a gated model needs HF_TOKEN): {one_line(error.__cause__ or error)}"
+        ) from error
+    commit = path.parents[len(Path(subfolder).parts)].name  # The cache's layout is snapshots/<commit>/<file>.
+    key = "adapter_revision" if kind == "adapter" else "revision"
+    revisions.suggest_pin(f"{kind} {name!r}", key, revision, commit)
+    return Snapshot(name, commit, subfolder, f"{name}@{commit}" + (f"/{subfolder}" if subfolder else ""))
+
+
+def _local_snapshot(kind: str, root: Path, subfolder: str, settings_file: str) -> Snapshot:
+    folder = root / subfolder
+    if not (folder / settings_file).is_file():
+        raise InputError(f"{kind} folder {str(folder)!r} has no {settings_file}.")
+    if kind == "model" and (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"model folder {str(folder)!r} also holds an adapter, which would be applied under the plain model's name. "
+            "Move the adapter to a folder of its own, and name that as the model's adapter."
+        )
+    files = sorted(path for pattern in _CONTENT_PATTERNS for path in folder.glob(pattern))
+    return Snapshot(str(root), None, subfolder, [folder / settings_file, *files])

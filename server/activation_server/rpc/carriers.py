@@ -1,0 +1,184 @@
+"""The server's end of the ways in which a payload travels: as gRPC chunks, or through a ring of shared memory."""
+
+import asyncio
+import contextlib
+import ctypes
+import hmac
+import itertools
+import mmap
+import os
+import secrets
+import socket
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from activation_client import wire
+from activation_client.v1 import activations_pb2 as pb
+from activation_server.rpc.requests import MAX_CREDIT
+from activation_server.stream.rows import Rows
+
+_WORTH_A_MESSAGE = 1 << 20
+
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_bytes_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
+
+
+def frame_chunk(parts: list[np.ndarray]) -> bytes:
+    """One chunk message.
+
+    gRPC takes only `bytes`, and `bytes.join` would hold the GIL for the whole copy. So the object is made empty and
+    filled before anything else sees it, which the C API allows.
+    """
+    size = sum(part.nbytes for part in parts)
+    frame = wire.chunk_frame(size)
+    message = _new_bytes(None, len(frame) + size)
+    inside = (ctypes.c_char * len(message)).from_address(_bytes_address(message))
+    copy_parts([np.frombuffer(frame, np.uint8), *parts], np.frombuffer(memoryview(inside), np.uint8))
+    return message
+
+
+def copy_parts(parts: Iterable[np.ndarray], target: np.ndarray) -> None:
+    """Into a flat uint8 array."""
+    for part in (part.view(np.uint8) for part in parts):
+        target[: part.size].reshape(part.shape)[...] = part
+        target = target[part.size :]
+
+
+def into_messages(rows: Rows) -> list[Rows]:
+    """A copy, in runs that each fit a chunk, or are one row."""
+    size = max(1, wire.MAX_CHUNK_BYTES // rows.values[0].nbytes)
+    size = -(-len(rows) // -(-len(rows) // size))  # Evenly, so that there is no small last one.
+    runs = []
+    for run in (rows[first : first + size] for first in range(0, len(rows), size)):
+        message = frame_chunk([run.values])
+        values = np.frombuffer(message, run.values.dtype, offset=len(message) - run.values.nbytes)
+        runs.append(Rows(run.epoch, run.first_row, run.labels, values.reshape(run.values.shape), message))
+    return runs
+
+
+def chunks(runs: Iterable[Rows]) -> Iterator[bytes]:
+    """A batch's payload as messages. Those that are ready go as they are, and the rest is packed together."""
+    parts: list[np.ndarray] = []
+    room = wire.MAX_CHUNK_BYTES
+    for rows in runs:
+        if rows.message and _WORTH_A_MESSAGE <= rows.values.nbytes <= wire.MAX_CHUNK_BYTES:
+            if parts:
+                yield frame_chunk(parts)
+                parts, room = [], wire.MAX_CHUNK_BYTES
+            yield rows.message
+            continue
+        data = rows.values.view(np.uint8).reshape(-1)
+        while len(data) >= room:
+            yield frame_chunk([*parts, data[:room]])
+            data, parts, room = data[room:], [], wire.MAX_CHUNK_BYTES
+        if len(data):
+            parts.append(data)
+            room -= len(data)
+    if parts:
+        yield frame_chunk(parts)
+
+
+_HANDOVER_SECONDS = 5
+_WORTH_A_THREAD_BYTES = 1 << 20
+_NO_SLOTS = np.zeros((0, 0), np.uint8)
+
+
+class Carrier(Protocol):
+    """Headers and credit always travel on the gRPC stream."""
+
+    name: str
+    most_credit: int
+    n_bytes: int
+    """The memory that it holds."""
+
+    async def messages(self, header: pb.BatchHeader, runs: Iterable[Rows]) -> Iterable[bytes]:
+        """Sends the payload on its way, and returns what must be written to the gRPC stream."""
+
+    def close(self) -> None: ...
+
+
+class Chunks:
+    """Always works."""
+
+    name, most_credit, n_bytes = "gRPC", MAX_CREDIT, 0
+
+    async def messages(self, header: pb.BatchHeader, runs: Iterable[Rows]) -> Iterable[bytes]:
+        return itertools.chain([pb.StreamResponse(header=header).SerializeToString()], chunks(runs))
+
+    def close(self) -> None:
+        pass
+
+
+class Ring:
+    """The memory has no name and the socket has no file, so the kernel frees both however the processes end.
+
+    The memory is made only when the trainer comes for it with the secret. So a ring holds at most two open files while
+    the event loop waits, and one in use. With a connection each, 256 trainers that start together fit a limit of 1,024.
+    """
+
+    name = "shared memory"
+
+    def __init__(self, n_slots: int, slot_bytes: int) -> None:
+        self.offer = pb.RingOffer(socket_id=secrets.token_bytes(16), secret=secrets.token_bytes(32))
+        self.most_credit, self.n_bytes = n_slots, n_slots * slot_bytes
+        self.handed_over = False
+        self.failure: OSError | None = None
+        self._slots = _NO_SLOTS
+        self._turns = itertools.cycle(range(n_slots))
+        with contextlib.ExitStack() as resources:
+            listener = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            listener.setblocking(False)
+            listener.bind(wire.ring_address(self.offer.socket_id))
+            listener.listen()
+            resources.pop_all()
+        self._handover = asyncio.create_task(self._hand_over(listener))
+        self._handover.add_done_callback(lambda task: listener.close())
+
+    async def messages(self, header: pb.BatchHeader, runs: Iterable[Rows]) -> Iterable[bytes]:
+        header.ring_slot = next(self._turns)
+        parts, target = (rows.values for rows in runs), self._slots[header.ring_slot]
+        if header.payload_bytes < _WORTH_A_THREAD_BYTES:
+            copy_parts(parts, target)
+        else:
+            await asyncio.to_thread(copy_parts, parts, target)
+        return [pb.StreamResponse(header=header).SerializeToString()]
+
+    def close(self) -> None:
+        """Unmaps it now. A cancelled task and its traceback are a cycle, which may keep this object for hours."""
+        self._handover.cancel()
+        self._slots = _NO_SLOTS
+
+    async def _hand_over(self, listener: socket.socket) -> None:
+        try:
+            while not self.handed_over:
+                link, _ = await asyncio.get_running_loop().sock_accept(listener)
+                with link:
+                    if hmac.compare_digest(await _read_secret(link), self.offer.secret):
+                        self._slots, self.handed_over = self._share_memory(link), True
+        except OSError as error:
+            self.failure = error.with_traceback(None)
+
+    def _share_memory(self, link: socket.socket) -> np.ndarray:
+        import fcntl
+
+        descriptor = os.memfd_create("activation-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(descriptor, self.n_bytes)
+            # If the trainer could shrink it, the server's next write would kill it with SIGBUS.
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            memory = mmap.mmap(descriptor, 0)  # It keeps a descriptor of its own.
+            socket.send_fds(link, [b"\0"], [descriptor])
+        finally:
+            os.close(descriptor)
+        return np.frombuffer(memory, np.uint8).reshape(self.most_credit, -1)
+
+
+async def _read_secret(link: socket.socket) -> bytes:
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_HANDOVER_SECONDS):
+            return await asyncio.get_running_loop().sock_recv(link, 64)
+    return b""

@@ -1,0 +1,184 @@
+"""What a trainer may ask, the refusals, and the stream's own types as messages."""
+
+import importlib.metadata
+import json
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from activation_client.layout import RowLayout
+from activation_client.v1 import activations_pb2 as pb
+from activation_server.config.schema import MAX_BATCH_ROWS
+from activation_server.stream.fingerprint import as_json, differences
+from activation_server.stream.interface import Description
+from activation_server.stream.rows import BEGINNING, Position
+
+
+def position_message(position: Position) -> pb.Position:
+    return pb.Position(epoch=position.epoch, page=position.page, offset=position.offset, row=position.row)
+
+
+def identity_of(description: Description) -> pb.Identity:
+    return pb.Identity(fingerprint=as_json(description.fingerprint), factors=description.factors)
+
+
+def info_of(description: Description, validation_rows: int) -> pb.Info:
+    """Without the mean and std."""
+    return pb.Info(
+        sites=[pb.Site(model=model, hook=hook) for model, hook in description.sites],
+        d_model=description.layout.d_model,
+        batch_size=description.batch_size,
+        identity=identity_of(description),
+        config=json.dumps(description.config),
+        validation_rows=validation_rows,
+        server_version=importlib.metadata.version("activation-server"),
+    )
+
+
+def description_of(info: pb.Info) -> Description:
+    return Description(
+        sites=[(site.model, site.hook) for site in info.sites],
+        layout=RowLayout.of(info),
+        batch_size=info.batch_size,
+        factors=list(info.identity.factors),
+        mean=np.frombuffer(info.mean, "<f4"),
+        std=np.frombuffer(info.std, "<f4"),
+        fingerprint={name: json.loads(value) for name, value in info.identity.fingerprint.items()},
+        config=json.loads(info.config),
+    )
+
+
+Request = TypeVar("Request", bound=Message)
+
+MAX_TRAINERS = 256
+MAX_BATCH_BYTES = 2 << 30
+LEAST_ALLOWANCE_BYTES = 4 << 30
+MAX_CREDIT = 64
+MAX_REQUEST_BYTES = 1 << 20
+MAX_NAME_CHARACTERS = 200
+MAX_WORLD_SIZE = 4096
+SUBSCRIBE_SECONDS = 10
+FACTOR_TOLERANCE = 2**-8
+"""Relative: one rounding to bfloat16."""
+
+_NO_POSITION = "start is not a position that a server has sent."
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def parse(message: bytes, kind: type[Request]) -> Request:
+    try:
+        return kind.FromString(message)
+    except DecodeError as error:
+        raise Refusal(f"The message is not a {kind.__name__}.") from error
+
+
+def allowance_bytes(description: Description) -> int:
+    """The most that all trainers' batches may hold outside the windows. Their rings may hold as much again."""
+    return max(LEAST_ALLOWANCE_BYTES, MAX_TRAINERS * description.batch_size * description.layout.row_bytes)
+
+
+def check_identity(expected: pb.Identity, actual: pb.Identity) -> None:
+    changes = differences(expected.fingerprint, actual.fingerprint)
+    old, new = list(expected.factors), list(actual.factors)
+    close = len(old) == len(new) and all(
+        math.isclose(a, b, rel_tol=FACTOR_TOLERANCE) for a, b in zip(old, new, strict=True)
+    )
+    if not changes and not close:
+        changes = f"the factors were {old} and are now {new}. To keep the old ones, give them as normalize."
+    if changes:
+        message = f"This is not the stream that the trainer was reading: {changes}"
+        raise Refusal(message, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+@dataclass(frozen=True)
+class Subscription:
+    name: str
+    is_validation: bool
+    start: Position | None
+    may_skip: bool
+    batch_size: int
+    rank: int
+    world_size: int
+    sites: list[int]
+    """Empty for all of them, in the server's order."""
+    row_bytes: int
+    wants_ring: bool
+    trainer_id: int
+    """0 unless the trainer reads from shards."""
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.batch_size * self.row_bytes
+
+
+def check_subscription(request: pb.Subscribe, description: Description) -> Subscription:
+    batch_size = request.batch_size if request.HasField("batch_size") else description.batch_size
+    world_size = request.world_size if request.HasField("world_size") else 1
+    all_sites = list(range(len(description.sites)))
+    sites = list(request.sites) or all_sites
+    row_bytes = description.layout.select([site for site in sites if site in all_sites]).row_bytes
+    batch_bytes = batch_size * row_bytes
+    start = check_position(request.start) if request.HasField("start") else None
+    _check_shard(request, description.shard)
+    if request.HasField("expected"):
+        check_identity(request.expected, identity_of(description))
+
+    faults = {
+        f"name is longer than {MAX_NAME_CHARACTERS} characters.": len(request.name) > MAX_NAME_CHARACTERS,
+        f"split {request.split} is unknown.": request.split not in (pb.SPLIT_TRAIN, pb.SPLIT_VALIDATION),
+        f"batch_size is {batch_size}, and must be 1 to {MAX_BATCH_ROWS}.": not 1 <= batch_size <= MAX_BATCH_ROWS,
+        f"sites has {max(sites)}, but the server's sites are 0 to {all_sites[-1]}.": max(sites) > all_sites[-1],
+        "sites names a site twice.": len(set(sites)) < len(sites),
+        f"A batch would be {batch_bytes} bytes, and the limit is {MAX_BATCH_BYTES}.": batch_bytes > MAX_BATCH_BYTES,
+        f"world_size is {world_size}, and must be 1 to {MAX_WORLD_SIZE}.": not 1 <= world_size <= MAX_WORLD_SIZE,
+        f"rank {request.rank} is not below world_size {world_size}.": request.rank >= world_size,
+        "Ranks need a start, and may not skip.": world_size > 1 and (start is None or request.may_skip),
+        "A start past the beginning needs the expected identity.": (
+            start not in (None, BEGINNING) and not request.HasField("expected")
+        ),
+        # A shard may have no row before a place that is past the beginning.
+        _NO_POSITION: start is not None and description.shard is None and (start == BEGINNING) != (start.row == 0),
+    }
+    for message, applies in faults.items():
+        if applies:
+            raise Refusal(message)
+    return Subscription(
+        name=request.name,
+        is_validation=request.split == pb.SPLIT_VALIDATION,
+        start=start,
+        may_skip=request.may_skip,
+        batch_size=batch_size,
+        rank=request.rank,
+        world_size=world_size,
+        sites=[] if sites == all_sites else sites,
+        row_bytes=row_bytes,
+        wants_ring=request.wants_ring,
+        trainer_id=request.share.trainer_id,
+    )
+
+
+def _check_shard(request: pb.Subscribe, shard: int | None) -> None:
+    if not request.HasField("share"):
+        if shard is not None:
+            raise Refusal(f"This is shard {shard}, which has only part of the stream. Call the service's own port.")
+    elif request.share.shard != shard:  # The port has been taken over since the trainer asked for addresses.
+        raise Refusal(f"Shard {request.share.shard} is no longer here.", grpc.StatusCode.UNAVAILABLE)
+
+
+def check_position(message: pb.Position) -> Position:
+    if max(message.epoch, message.page, message.row) >= 2**62:
+        raise Refusal(_NO_POSITION)
+    return Position(message.epoch, message.page, message.offset, message.row)

@@ -1,0 +1,112 @@
+"""A service's life on a port: bind, get ready, serve, stop."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import resource
+import signal
+from collections.abc import Callable
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from activation_client import wire
+from activation_server.errors import explain
+from activation_server.rpc.access import Access, TokenCheck, bind
+from activation_server.rpc.methods import Service
+from activation_server.rpc.metrics import serve_metrics
+from activation_server.rpc.requests import MAX_REQUEST_BYTES
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = [
+    *wire.KEEPALIVE_OPTIONS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # Or a trainer that pings a quiet stream is dropped.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.so_reuseport", 0),  # Or a second server would take some of the first one's trainers.
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+]
+_LINGER_SECONDS = 1.0  # For trainers that are between two calls when the server fails.
+_WIND_DOWN_SECONDS = 2.0
+
+
+def serve(service: Service, access: Access) -> None:
+    """Returns on SIGINT or SIGTERM. If loading or harvesting fails, tells the trainers and then raises."""
+    # Not `asyncio.run`, which would cancel gRPC's own unfinished tasks, and each of those prints a traceback.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+
+    def bound(port: int, stop: Callable[[], object]) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stop)
+        log.info("Bound to %s. Trainers may connect now, and will wait.", access.address(port))
+
+    def ready(port: int) -> None:
+        print(f"listening on {access.address(port)}", flush=True)
+
+    loop.run_until_complete(listen(service, access, bound, ready))
+
+
+async def listen(
+    service: Service, access: Access, bound: Callable[[int, Callable[[], object]], None], ready: Callable[[int], None]
+) -> None:
+    """Both callbacks are given the port, and `bound` also the means to stop."""
+    _keep_freed_memory()
+    _allow_more_open_files()
+    earlier_tasks, checks = asyncio.all_tasks(), health.aio.HealthServicer()
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[TokenCheck(access.token)] if access.token else [])
+    server.add_generic_rpc_handlers([service.handler()])
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    for name in ("", wire.SERVICE):
+        await checks.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
+    port = bind(server, access)
+    if access.metrics_port is not None:
+        _start_metrics(service, access, access.metrics_port)
+    await server.start()
+
+    async def announce() -> None:
+        for name in ("", wire.SERVICE):
+            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+        ready(port)
+
+    work = asyncio.create_task(service.run(announce))
+    bound(port, work.cancel)
+    try:
+        await work
+    except asyncio.CancelledError:
+        log.info("Stopping")
+    except Exception as error:
+        service.fail(explain(error))
+        if service.has_had_callers:
+            await asyncio.sleep(_LINGER_SECONDS)
+        raise
+    finally:
+        await checks.enter_graceful_shutdown()
+        # A write to a dead link holds `stop` until a ping times out. The process is ending, and closes it anyway.
+        stopping = asyncio.create_task(server.stop(grace=None))
+        await asyncio.wait(asyncio.all_tasks() - earlier_tasks | {stopping}, timeout=_WIND_DOWN_SECONDS)
+
+
+def _start_metrics(service: Service, access: Access, port: int) -> None:
+    loop = asyncio.get_running_loop()
+    port = serve_metrics(access.host, port, lambda: asyncio.run_coroutine_threadsafe(service.status(), loop).result(10))
+    log.info("Metrics are at http://%s/metrics", access.address(port))
+
+
+def _allow_more_open_files() -> None:
+    """The usual soft limit of 1,024 is there for programs that call select(), which this one does not."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, and faulting them in again costs more than sending them."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(AttributeError):  # Other C libraries have no mallopt.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 256 << 20)

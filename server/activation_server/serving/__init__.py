@@ -1,1 +1,0 @@
-"""Shares the stream among trainers. The only stage that knows gRPC."""

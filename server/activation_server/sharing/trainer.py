@@ -1,0 +1,164 @@
+"""Reads one trainer's rows out of the shared stream, or out of the validation split."""
+
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from activation_server.sharing.harvest_loop import HarvestLoop
+from activation_server.sharing.meters import Meter
+from activation_server.sharing.passes import Cursor, Wait
+from activation_server.storage import outages
+from activation_server.stream.rows import Position, PositionError, Rows
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 0.2
+_FIRST_LOG_SECONDS = 5.0
+_LOG_EVERY_SECONDS = 30.0
+
+SayWaiting = Callable[[str, bool], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class RankSlice:
+    """One rank's part of the global batch from `start` to `end`."""
+
+    start: Position
+    end: Position
+    runs: list[Rows]
+    skipped_rows: int
+
+
+class Trainer:
+    """A cursor, and the waiting that goes with it.
+
+    While there are no rows it says why, several times a second, and whether all is well. All is well while the trainer
+    is held on purpose or the harvest moves. The client's `timeout` runs only otherwise, so it ends a hang and nothing
+    else. Its methods raise `PositionError` if the stream has no such place.
+    """
+
+    def __init__(self, loop: HarvestLoop, cursor: Cursor, is_validation: bool) -> None:
+        self.cursor = cursor
+        self.seconds_starved = Meter()
+        self.seconds_held = Meter()
+        self.rows_left_out = 0
+        self.waiting = ""
+        """Why it gets no rows, once that has lasted for a heartbeat."""
+        self._loop, self._schedule, self._is_validation = loop, loop.schedule, is_validation
+        self._steps_reported = loop.steps_done
+        self._next_log = _FIRST_LOG_SECONDS
+        if not is_validation:
+            self._join()
+
+    def close(self) -> None:
+        self._loop.refusals.pop(self.cursor, None)
+        if self.cursor in self._schedule.cursors:
+            self._schedule.leave(self.cursor)
+            self._loop.nudge()
+
+    def place(self) -> Position:
+        """Where the next row will be read. A trainer that gave no start is given one now."""
+        if self.cursor.live:
+            self._schedule.settle(time.monotonic())
+        return self.cursor.position
+
+    def move_to(self, position: Position) -> None:
+        if position != self.cursor.position:
+            self.close()
+            self.cursor.position = position
+            self._join()
+            self._schedule.settle(time.monotonic())  # At once, before the window that has it can move on.
+
+    def note_reading(self) -> None:
+        """A trainer that reads from many shards may need no row of this one for long, and yet has not stalled."""
+        self.cursor.read_at = time.monotonic()
+
+    async def next_runs(self, max_rows: int, say_waiting: SayWaiting) -> tuple[list[tuple[Rows, int]], bool]:
+        """As many rows as are ready, each run with the rows skipped before it; and whether the stream ends there."""
+        runs: list[tuple[Rows, int]] = []
+        skipped, said_at = self.cursor.skipped_rows, time.monotonic()
+        while max_rows:
+            found = self._read(max_rows)
+            if isinstance(found, Rows):
+                runs.append((found, self.cursor.skipped_rows - skipped))
+                max_rows, skipped = max_rows - len(found), self.cursor.skipped_rows
+            elif runs or found is Wait.END:
+                return runs, found is Wait.END
+            else:
+                said_at = await self._wait(found, said_at, say_waiting)
+        return runs, False
+
+    async def next_slice(self, global_batch: int, own: range, say_waiting: SayWaiting) -> RankSlice | None:
+        """None at the end of the stream.
+
+        Every rank walks the whole global batch before it is sent its part, so that all get the same number.
+        """
+        cursor = self.cursor
+        start, skipped_before, said_at = self.place(), cursor.skipped_rows, time.monotonic()
+        runs, taken = [], 0
+        while taken < global_batch:
+            found = self._read(global_batch - taken)
+            if found is Wait.END:
+                self.rows_left_out = taken + cursor.skipped_rows - skipped_before
+                return None
+            if isinstance(found, Wait):
+                said_at = await self._wait(found, said_at, say_waiting)
+                continue
+            if part := found[max(own.start - taken, 0) : max(own.stop - taken, 0)]:
+                runs.append(part)
+            taken += len(found)
+        return RankSlice(start, cursor.position, runs, cursor.skipped_rows - skipped_before)
+
+    def _join(self) -> None:
+        self._loop.stream.check(self.cursor.position)
+        self._schedule.join(self.cursor, time.monotonic())
+        self._loop.nudge()
+
+    def _read(self, max_rows: int) -> Rows | Wait:
+        cursor = self.cursor
+        if self._is_validation:
+            if (rows := self._loop.validation.read(cursor.position, max_rows)) is None:
+                return Wait.END
+            cursor.position = rows.end
+            return rows
+        if cursor in self._loop.refusals:
+            raise PositionError(self._loop.refusals[cursor])
+        self._loop.nudge()
+        found = self._schedule.read(cursor, max_rows, time.monotonic())
+        if not cursor.is_waiting:
+            self.waiting, self._next_log = "", _FIRST_LOG_SECONDS
+        return found
+
+    async def _wait(self, wait: Wait, said_at: float, say_waiting: SayWaiting) -> float:
+        began = time.monotonic()
+        await self._loop.wait_for_step(HEARTBEAT_SECONDS / 2)
+        now = time.monotonic()
+        (self.seconds_starved if wait is Wait.HARVEST else self.seconds_held).add(now - began)
+        if now - said_at < HEARTBEAT_SECONDS:
+            return said_at
+        self.waiting, healthy = self._explain(wait)
+        waited = now - (self.cursor.waiting_since or now)
+        if waited >= self._next_log and wait is not Wait.HARVEST:
+            self._next_log = waited + _LOG_EVERY_SECONDS
+            log.info("Trainer %r has waited for %.0f s: %s", self.cursor.name, waited, self.waiting)
+        await say_waiting(self.waiting, healthy)
+        return now
+
+    def _explain(self, wait: Wait) -> tuple[str, bool]:
+        """The reason, and whether all is well."""
+        schedule, home = self._schedule, self.cursor.home
+        if wait is Wait.MIN_TRAINERS:
+            return f"{len(schedule.cursors)} of min_trainers = {schedule.policy.min_trainers} have connected", True
+        if home and (blockers := home.blockers):
+            return f"held back by the slower trainer {blockers[0].name!r}", True
+        progressed, self._steps_reported = self._loop.steps_done != self._steps_reported, self._loop.steps_done
+        if home is None:
+            ahead = len(list(itertools.takewhile(lambda cursor: cursor is not self.cursor, schedule.queue)))
+            reason = f"all passes are in use (max_passes allows {schedule.max_passes}), so trainers take turns"
+            return f"{reason}, and {ahead} are ahead of this one", progressed or not self._loop.is_stepping
+        if outage := outages.current():
+            return outage, True
+        # Other passes' steps bring this one's turn nearer, unless it is waiting for something else.
+        return self._loop.latest_step(home).activity, progressed and not self._loop.is_stuck(home)

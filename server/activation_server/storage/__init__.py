@@ -1,0 +1,1 @@
+"""Reads and writes files, local and remote, through changes, crashes and outages."""

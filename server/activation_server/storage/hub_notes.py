@@ -1,0 +1,47 @@
+"""Small files in `state_dir` that hold what was learnt from the hub, so that a restart need not ask it.
+
+A note is a CRC-32 in hex, then JSON. Any note can be made again, so one that is lost or damaged is no error.
+"""
+
+import json
+import logging
+import zlib
+from pathlib import Path
+from typing import Any
+
+from activation_server.errors import one_line
+from activation_server.storage.atomic_write import write_atomically
+from activation_server.storage.digests import digest_json
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Note:
+    def __init__(self, state_dir: Path, kind: str, subject: object) -> None:
+        """`subject` is a JSON value with everything that the content depends on."""
+        self._path = state_dir / "hub" / f"{kind}-{digest_json(subject)}.v{FORMAT_VERSION}"
+
+    def read(self) -> Any:
+        """None if there is nothing to trust."""
+        try:
+            content = self._path.read_bytes()
+        except OSError:
+            return None
+        if content[:8] != _checksum(content[8:]):
+            logger.warning("%r is damaged, so it is made again from the hub.", str(self._path))
+            return None
+        return json.loads(content[8:])
+
+    def write(self, value: object) -> None:
+        body = json.dumps(value).encode()
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path, _checksum(body) + body)
+        except OSError as error:
+            logger.warning("state_dir cannot be written (%s), so a restart will need the hub.", one_line(error))
+
+
+def _checksum(body: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(body)

@@ -1,0 +1,71 @@
+"""The stream as later stages see it."""
+
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from activation_client.layout import RowLayout
+from activation_server.stream.rows import Position, Rows
+
+Report = Callable[[str], None]
+"""Hears what a slow start is doing, for trainers that are waiting."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What came of one short piece of work, such as a forward batch."""
+
+    activity: str
+    """For trainers that are waiting."""
+    rows: Rows | None = None
+    harvested_rows: int = 0
+    buffer_fill: float = 0.0
+    waits_for: Future[Any] | None = None
+    """The next step would block until this is done, so a caller with other work should do that first."""
+
+
+@dataclass(frozen=True)
+class Description:
+    sites: list[tuple[str, str]]
+    """Model and hook."""
+    layout: RowLayout
+    batch_size: int
+    factors: list[float]
+    mean: np.ndarray
+    """float32 [width], after scaling."""
+    std: np.ndarray
+    fingerprint: dict[str, Any]
+    config: dict[str, Any]
+    shard: int | None = None
+    """Set if this is only that shard's part of the stream."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    token_ids: list[int]
+    tokens: list[str]
+    text: str
+    source: str
+
+
+class Stream(Protocol):
+    """`read` and `validation` must be used from one thread. The rest may be used from any."""
+
+    description: Description
+
+    def check(self, start: Position) -> None:
+        """Raises `PositionError` for another stream's position, which a running pass would round to one of its own."""
+
+    def read(self, start: Position) -> Generator[Step, None, None]:
+        """The stream from `start` to its end. It holds a buffer until it is closed."""
+
+    def validation(self) -> Generator[Rows, None, None]: ...
+
+    def trace(self, sequence: int) -> Trace:
+        """Raises `IndexError` if there is no such sequence."""
+
+    def dropped(self) -> dict[str, int]:
+        """Counts by cause, since this process started."""

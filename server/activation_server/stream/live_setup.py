@@ -1,0 +1,109 @@
+"""Builds the live stream from a config: every check that needs no weights first, then the weights and factors."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from activation_server.buffer.deal import Geometry
+from activation_server.buffer.slots import BufferPool
+from activation_server.config import Config
+from activation_server.errors import InputError
+from activation_server.harvest.calibration import (
+    Calibration,
+    calibrate,
+    forward_batches,
+    load_or_estimate,
+    prepare_folder,
+)
+from activation_server.harvest.harvester import Harvester
+from activation_server.harvest.plan import find_device, plan_harvest
+from activation_server.harvest.scaling import Scaler
+from activation_server.models.checkpoints import resolve_checkpoints
+from activation_server.randomness import derive_key
+from activation_server.storage.digests import digest_json
+from activation_server.stream.fingerprint import fingerprint_of
+from activation_server.stream.interface import Description, Report
+from activation_server.stream.live import LiveStream
+from activation_server.stream.memory_plan import check_memory, out_of_memory_explained
+from activation_server.tokens.corpus import Corpus, open_corpus
+from activation_server.tokens.vocabulary import load_vocabulary
+
+log = logging.getLogger(__name__)
+
+Agree = Callable[[Callable[[], Calibration]], Calibration]
+"""`agree(estimate)` returns the calibration to apply. Shard 0 calls `estimate()`, and the others wait for it."""
+
+
+@out_of_memory_explained()
+def set_up_live(
+    config: Config,
+    report: Report = lambda activity: None,
+    buffers: int | None = None,
+    shard: int = 0,
+    agree: Agree = lambda estimate: estimate(),
+) -> LiveStream:
+    """`buffers` is by default one for each planned pass."""
+    report("checking the models")
+    checkpoints = resolve_checkpoints(config)
+    plan = plan_harvest(config, checkpoints)
+    buffer_device = find_device("buffer_device", config.buffer_device or str(plan.device))
+    buffers, geometry = buffers or config.planned_passes, Geometry(config.capacity, config.rows_per_sequence)
+    for line in check_memory(config, plan, buffer_device, buffers):
+        log.info("%s", line)
+    if geometry.width == 1:
+        log.warning("The buffer holds no more than one sequence, so sequences are not mixed. Raise buffer_mult.")
+
+    report("opening the data")
+    vocabulary = load_vocabulary(config, checkpoints)
+    corpus = open_corpus(config, vocabulary, shard)
+    _check_one_batch(config, corpus)
+    sample = corpus.train.get(0)
+    log.info("The first sequence, from %s, begins %r", sample.source, vocabulary.decode(sample.ids[:64]))
+    fingerprint = fingerprint_of(config, checkpoints, corpus)
+    norm_rows = config.batch_size * config.norm_batches
+    saved = config.state_dir / "factors" / f"{digest_json(fingerprint)}-{norm_rows}.json"
+    prepare_folder(saved)
+
+    report("loading the weights")
+    harvester = Harvester(config, plan)
+    pool = BufferPool(buffers, geometry.slots, plan.layout.width, buffer_device)
+    calibration = agree(lambda: load_or_estimate(saved, lambda: calibrate(config, harvester, corpus.train, report)))
+    factors = calibration.factors(config.normalize, plan.site_name)
+    for site, (norm, factor) in enumerate(zip(calibration.mean_norms, factors, strict=True)):
+        width = plan.layout.widths[site]
+        log.info("At %s: width %d, mean norm %.5g, factor %.9g", plan.site_name(site), width, norm, factor)
+    for pair in calibration.identical_sites:
+        log.warning("%s and %s are identical in every row sampled.", *map(plan.site_name, pair))
+
+    scale = plan.layout.spread(factors).numpy()
+    description = Description(
+        sites=plan.sites,
+        layout=plan.layout,
+        batch_size=config.batch_size,
+        factors=factors,
+        mean=(np.concatenate(calibration.mean) * scale).astype(np.float32),
+        std=(np.concatenate(calibration.std) * scale).astype(np.float32),
+        fingerprint=fingerprint,
+        config=config.model_dump(
+            mode="json", exclude_none=True, exclude={"state_dir", "prompt_cache", "prompt_cache_bytes"}
+        ),
+    )
+    scaler = Scaler(plan.layout, factors, calibration.norm_limits, plan.device)
+    # With one seed, the shards' pages would come in runs that hold the same positions in the same order.
+    seed = derive_key(config.seed, "shard", shard) if shard else config.seed
+    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, pool, seed)
+
+
+def _check_one_batch(config: Config, corpus: Corpus) -> None:
+    if config.epochs == "forever" or config.shards > 1:  # No shard knows the total, so trainers are told.
+        return
+    rows = 0
+    for (sequence,) in forward_batches(corpus.train, 1):
+        rows += int(sequence.keep.sum())
+        if rows * config.epochs >= config.batch_size:
+            return
+    raise InputError(
+        f"The data gives {rows} rows in each of {config.epochs} epochs, which is less than one batch of "
+        f"{config.batch_size}. Add data, or lower batch_size."
+    )

@@ -1,0 +1,134 @@
+"""The token log's files.
+
+    ids         little-endian int32, sequence after sequence; an id that is not served is stored as ~id
+    index       20 bytes a sequence: first token's offset (u64), length (u32), source (u32), CRC-32 (u32)
+    commit      a CRC-32 in hex, then JSON: the number of sequences, and the mixer's state after them
+
+The content is a function of the fingerprint, so every writer puts the same bytes at the same offsets, and servers
+share a log without locks. Only what a commit covers is trusted at the next start; a torn tail is written over.
+"""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from activation_server.errors import InputError, one_line
+from activation_server.storage.atomic_write import write_atomically
+from activation_server.tokens.sequences import TokenSequence
+
+FORMAT_VERSION = 1
+
+_ENTRY = struct.Struct("<QIII")
+_CHECKED = struct.Struct("<QQII")
+
+
+class TokenLog:
+    """One thread appends and commits, while any may read below `length`."""
+
+    def __init__(self, folder: Path, sources: list[str]) -> None:
+        self.folder = folder
+        self.length = 0
+        self.state: Any = None
+        """What was committed with the sequences found on opening."""
+        self._sources = sources
+        self._tokens = 0
+        self._commit_path = self._path("commit")
+        with self._explained():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._ids, self._index = (
+                open(os.open(self._path(name), os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)  # noqa: SIM115
+                for name in ("ids", "index")
+            )
+            commit = self._read_commit()
+            if commit and self._read(commit["sequences"] - 1) is not None:
+                self.length, self._tokens, self.state = commit["sequences"], commit["tokens"], commit["state"]
+            else:
+                self._commit_path.unlink(missing_ok=True)
+
+    def get(self, index: int) -> TokenSequence:
+        with self._explained():
+            sequence = self._read(index)
+            if sequence is None:
+                self._commit_path.unlink(missing_ok=True)
+                raise InputError(
+                    f"the token log {str(self.folder)!r} is damaged at sequence {index}. "
+                    "Delete that folder and start again: it is rebuilt with the same sequences."
+                )
+        return sequence
+
+    def append(self, sequences: list[tuple[int, TokenSequence]]) -> None:
+        blobs, entries, offset = [], [], self._tokens
+        for index, (source, sequence) in enumerate(sequences, self.length):
+            blob = np.where(sequence.keep, sequence.ids, ~sequence.ids).astype("<i4").tobytes()
+            fields = (offset, len(sequence.ids), source)
+            blobs.append(blob)
+            entries.append(_ENTRY.pack(*fields, zlib.crc32(blob, zlib.crc32(_CHECKED.pack(index, *fields)))))
+            offset += len(sequence.ids)
+        with self._explained():
+            _write(self._ids.fileno(), b"".join(blobs), 4 * self._tokens)
+            _write(self._index.fileno(), b"".join(entries), _ENTRY.size * self.length)
+        self._tokens = offset
+        self.length += len(sequences)
+
+    def commit(self, state: object) -> None:
+        with self._explained():
+            if not os.fstat(self._ids.fileno()).st_nlink or not os.fstat(self._index.fileno()).st_nlink:
+                return  # The log was cleared under us. Our open files still serve, but the folder is another's.
+            if (other := self._read_commit()) and other["sequences"] > self.length:
+                return
+            os.fsync(self._ids.fileno())
+            os.fsync(self._index.fileno())
+            body = json.dumps({"sequences": self.length, "tokens": self._tokens, "state": state}).encode()
+            with suppress(FileNotFoundError):  # Cleared just now.
+                write_atomically(self._commit_path, b"%08x" % zlib.crc32(body) + body)
+
+    def close(self) -> None:
+        self._ids.close()
+        self._index.close()
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.v{FORMAT_VERSION}"
+
+    def _read(self, index: int) -> TokenSequence | None:
+        entry = os.pread(self._index.fileno(), _ENTRY.size, _ENTRY.size * index)
+        if len(entry) < _ENTRY.size:
+            return None
+        offset, length, source, checksum = _ENTRY.unpack(entry)
+        if 4 * (offset + length) > os.fstat(self._ids.fileno()).st_size:
+            return None
+        blob = os.pread(self._ids.fileno(), 4 * length, 4 * offset)
+        if not length or zlib.crc32(blob, zlib.crc32(_CHECKED.pack(index, offset, length, source))) != checksum:
+            return None
+        stored = np.frombuffer(blob, dtype="<i4")
+        return TokenSequence(stored ^ (stored >> 31), stored >= 0, self._sources[source])
+
+    def _read_commit(self) -> dict[str, Any] | None:
+        try:
+            content = self._commit_path.read_bytes()
+        except FileNotFoundError:
+            return None
+        body = content[8:]
+        return json.loads(body) if body and content[:8] == b"%08x" % zlib.crc32(body) else None
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"the token log {str(self.folder)!r} cannot be kept ({one_line(error)}). "
+                "Free some space there, or set state_dir to a writable folder."
+            ) from error
+
+
+def _write(descriptor: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):  # A filling disk takes part of a write before it refuses.
+        done += os.pwrite(descriptor, data[done:], offset + done)
