@@ -22,6 +22,10 @@ BITS = np.dtype("<i2")
 LABELS = np.dtype([("sequence", "<i8"), ("page", "<i8"), ("token_id", "<i4"), ("position", "<i4"), ("offset", "<i4")])
 """Where a row came from, and its place in the stream."""
 
+ROLES = ("text", "template", "system", "user", "assistant", "tool", "unknown")
+"""What a token is a part of. Rows hold an index into this, so a new role goes at the end."""
+UNKNOWN_ROLE = ROLES.index("unknown")
+
 _SENT_LABELS = {"token_id": "token_ids", "sequence": "sequences", "position": "positions"}
 """Those that trainers get, in the order of `Batch`'s fields, each with its field of `BatchHeader`."""
 

@@ -38,6 +38,9 @@ class Source(Table):
     tokenizer: Name | None = None
     """The tokenizer that made these token ids. The source is refused unless it is the models' own."""
 
+    read_as: Literal["0.1", "0.2"] | None = None
+    """Which release's reading of this source to use, where the two differ."""
+
     split: Name | None = None
     """The split to train on. By default, 'train'."""
     validation_split: Name | None = None

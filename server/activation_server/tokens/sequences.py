@@ -14,6 +14,10 @@ class TokenSequence:
     """bool [length]: the positions that are served. The first `skip_positions` never are."""
     source: str
     """The `path` of the `[[data]]` table that it came from."""
+    source_index: int = -1
+    """That table's index."""
+    roles: np.ndarray | None = None
+    """uint8 [length]: indices into `ROLES`. None if all are unknown."""
 
 
 class Sequences(Protocol):
