@@ -8,6 +8,7 @@ import torch
 
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.buffer.slots import Slots
+from activation_server.tokens.packing import Group
 from activation_server.tokens.sequences import TokenSequence
 from benchmarks.measure import Samples, verdict
 
@@ -17,7 +18,7 @@ CAPACITY, SEQ_LEN, AT_ONCE, SITES, D_MODEL = 32 * 4096, 1024, 4, 2, 2304
 def run(rounds: int) -> list[str]:
     """The growth of resident memory, taken at each step while the rows that leave are still held."""
     geometry, row_bytes = Geometry(CAPACITY, SEQ_LEN - 1), SITES * D_MODEL * 2
-    sequences = [TokenSequence(np.zeros(SEQ_LEN, np.int32), np.arange(SEQ_LEN) > 0, "")] * AT_ONCE
+    sequence = TokenSequence(np.zeros(SEQ_LEN, np.int32), np.arange(SEQ_LEN) > 0, "")
     fresh = torch.ones(AT_ONCE * SEQ_LEN, SITES * D_MODEL).bfloat16(), torch.zeros(AT_ONCE * SEQ_LEN, dtype=torch.int32)
 
     def peak_bytes(geometry: Geometry) -> int:
@@ -25,7 +26,8 @@ def run(rounds: int) -> list[str]:
         before = peak = psutil.Process().memory_info().rss
         dealer, slots = Dealer(geometry, 0, 0, 0), Slots(geometry.slots, SITES * D_MODEL, torch.device("cpu"))
         for first in range(0, 3 * geometry.width, AT_ONCE):
-            leaving = slots.exchange(dealer.deal(first, first + np.arange(AT_ONCE), sequences, SEQ_LEN), fresh)()
+            groups = [Group([first + number], [sequence]) for number in range(AT_ONCE)]
+            leaving = slots.exchange(dealer.deal(first, groups, SEQ_LEN), fresh)()
             peak = max(peak, psutil.Process().memory_info().rss)
             del leaving
         return peak - before

@@ -71,7 +71,7 @@ class ReadyStream:
 def write_recording(folder: Path) -> None:
     stream = ReadyStream()
     with contextlib.closing(Destination(str(folder))) as destination:
-        writer = Writer(destination, destination.claim(), stream.description, None)
+        writer = Writer(destination, destination.claim(), stream, None)
         with contextlib.closing(writer):
             record(stream, writer, None)
 

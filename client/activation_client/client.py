@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
-from activation_client.info import Info, describe, pick_sites
-from activation_client.layout import ELEMENT, RowLayout, batch_labels
-from activation_client.lookups import Prompt, PromptActivations, TracedSequence, prompt_request, raw_activations
-from activation_client.options import subscription, whole_number
+from activation_client.info import Info, describe, pick_sites, site_numbers
+from activation_client.layout import ELEMENT, RowLayout, SiteActs, batch_labels, equal_widths_only
+from activation_client.lookups import Prompt, PromptActivations, TracedSequence, prompt_request
+from activation_client.options import site_list, subscription, whole_number
 from activation_client.state import State
 from activation_client.stream import carriers, forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
@@ -25,18 +25,23 @@ from activation_client.stream.to_device import Arrival, memory_for, resolve_devi
 from activation_client.v1 import activations_pb2 as pb
 
 
-@dataclass(frozen=True)
-class Batch:
+@equal_widths_only("acts")
+@dataclass(frozen=True, repr=False)
+class Batch(SiteActs):
     """Rows and where they came from, all on the client's device."""
 
     acts: torch.Tensor
-    """[batch, sites, d_model]"""
+    """[batch, sites, d_model]. For sites of unequal width there is only `site_acts`."""
     token_ids: torch.Tensor
-    """int64 [batch], as are the next two."""
+    """int64 [batch], as are all that follow."""
     sequence: torch.Tensor
     """For `BufferClient.sequence`. A sequence has the same id in every epoch."""
     position: torch.Tensor
     """The token's index in its sequence."""
+    source_index: torch.Tensor = None  # type: ignore[assignment]
+    """Which `[[data]]` table it came from, or -1 if that is unknown."""
+    role: torch.Tensor = None  # type: ignore[assignment]
+    """An index into `Info.roles`."""
 
 
 class BufferClient:
@@ -51,7 +56,7 @@ class BufferClient:
         batch_size: For this rank. By default, the server's.
         max_rows: End before the rows returned, to all ranks and before a loaded state too, would pass this.
         name: The label in `activation-server status`.
-        sites: A list picks and orders sites. An int gives `[batch, d_model]`.
+        sites: A list picks and orders sites, by number or as "model:hook". One alone gives `[batch, d_model]`.
         normalize: False undoes the server's factors, to within bfloat16 rounding.
         rank, world_size: Take slice `rank` of each global batch of `world_size * batch_size` rows.
         start: "live" (the default for a lone rank) joins running trainers, if any. Or "beginning".
@@ -72,7 +77,7 @@ class BufferClient:
         batch_size: int | None = None,
         max_rows: int | None = None,
         name: str | None = None,
-        sites: int | Sequence[int] | None = None,
+        sites: int | str | Sequence[int | str] | None = None,
         normalize: bool = True,
         rank: int = 0,
         world_size: int = 1,
@@ -90,11 +95,11 @@ class BufferClient:
             raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self._endpoint = Endpoint(address, token, tls)
         self._one_site = sites is not None and np.ndim(sites) == 0
+        self._sites = site_list(sites)
         self._subscribe = subscription(
             name=name,
             split=split,
             batch_size=batch_size,
-            sites=None if sites is None else np.atleast_1d(sites).tolist(),
             rank=rank,
             world_size=world_size,
             start=start,
@@ -116,24 +121,25 @@ class BufferClient:
     def next(self) -> torch.Tensor:
         """A fresh `[batch, sites, d_model]` tensor. Raises `EndOfStream` after the last."""
         arrival, waited = self._wait()
-        acts = self._activations(arrival)
+        acts = self._activations(arrival, RowLayout.stack)
         self._advance(arrival, waited)
         return acts
 
     def next_batch(self) -> Batch:
         """Like `next`, with each row's token and origin."""
         arrival, waited = self._wait()
-        acts = self._activations(arrival)
-        batch = Batch(acts, *to_device(batch_labels(arrival.labels), acts.device))
+        labels = to_device(batch_labels(arrival.labels), resolve_device(self._device))
+        batch = Batch(self._activations(arrival, RowLayout.arrange), *labels)
         self._advance(arrival, waited)
         return batch
 
     @property
     def info(self) -> Info:
         if self._info is None:
-            request = pb.GetInfoRequest(expected=self._state.identity)
+            request = pb.GetInfoRequest(expected=self._state.identity, reads_widths=True)
             info = self._endpoint.call("GetInfo", request, pb.GetInfoResponse, self._timeout).info
-            self._info = describe(info, list(self._subscribe.sites), self._subscribe.batch_size, self._normalize)
+            self._sites = list(site_numbers(self._sites, info))
+            self._info = describe(info, self._site_numbers(), self._subscribe.batch_size, self._normalize)
             self._subscribe.batch_size = self._info.batch_size
             if self._state.identity is None:
                 self._restart_at(replace(self._state, identity=info.identity))
@@ -160,12 +166,16 @@ class BufferClient:
         request = prompt_request(prompt)
         request.MergeFrom(pb.GetActivationsRequest(expected=self._state.identity))
         found = self._endpoint.call("GetActivations", request, pb.GetActivationsResponse, self._timeout)
-        acts = raw_activations(found)
+        sites, count = pick_sites(len(found.factors), self._site_numbers()), len(found.token_ids)
+        values = np.frombuffer(found.activations, "<f4").reshape(count, -1)
+        whole = RowLayout(tuple(found.widths) or (values.shape[1] // len(found.factors),) * len(found.factors))
+        layout, acts = whole.select(sites), torch.from_numpy(whole.pick(values, sites))
         if self._normalize if normalize is None else normalize:
-            acts *= torch.tensor(list(found.factors), dtype=torch.float32, device="cpu")[:, None]
-        acts = acts[:, pick_sites(len(found.factors), list(self._subscribe.sites))]
+            acts *= layout.spread([found.factors[site] for site in sites])
         acts = acts.to(resolve_device(self._device), self._dtype)
-        return PromptActivations(list(found.token_ids), list(found.tokens), acts[:, 0] if self._one_site else acts)
+        return PromptActivations(
+            list(found.token_ids), list(found.tokens), acts if self._one_site else layout.arrange(acts)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch returned. Small and JSON-safe, and the same on every rank."""
@@ -245,9 +255,10 @@ class BufferClient:
             raise RequestError(
                 "A DataLoader's workers would read the same rows. Use num_workers=0: the client already prefetches."
             )
+        sites = self._site_numbers()
         self._restart_at(self._state)
         subscribe = copy.deepcopy(self._subscribe)
-        subscribe.MergeFrom(pb.Subscribe(start=self._state.position, expected=self._state.identity))
+        subscribe.MergeFrom(pb.Subscribe(start=self._state.position, expected=self._state.identity, sites=sites))
         self._device = resolve_device(self._device)
         rows_wanted = None if self._max_rows is None else self._max_rows - self._state.rows
         forks.before_channel()
@@ -265,17 +276,21 @@ class BufferClient:
         if self._stop_prefetcher:
             self._stop_prefetcher()
 
-    def _activations(self, arrival: Arrival) -> torch.Tensor:
-        sites = pick_sites(len(arrival.info.sites), list(self._subscribe.sites))
+    def _site_numbers(self) -> list[int]:
+        """Names take a call to the server."""
+        if any(isinstance(site, str) for site in self._sites):
+            _ = self.info
+        return [int(site) for site in self._sites]
+
+    def _activations(self, arrival: Arrival, shape: Callable[[RowLayout, torch.Tensor], Any]) -> Any:
+        sites = pick_sites(len(arrival.info.sites), self._site_numbers())
         layout = RowLayout.of(arrival.info).select(sites)
         values = arrival.payload().view(ELEMENT).view(-1, layout.width).to(self._device)
         if not self._normalize:
             factors = layout.spread([arrival.info.identity.factors[site] for site in sites])
             values = values / to_device(factors, values.device)
-        return self._shaped(values, layout)
-
-    def _shaped(self, values: torch.Tensor, layout: RowLayout) -> torch.Tensor:
-        return (values if self._one_site else layout.stack(values)).to(self._dtype)
+        values = values.to(self._dtype)
+        return values if self._one_site else shape(layout, values)
 
     def _advance(self, arrival: Arrival, waited: float) -> None:
         """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""

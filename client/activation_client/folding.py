@@ -1,6 +1,7 @@
 """Moves the server's factors into trained weights, so that they work on a model's own activations."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ def fold_factors(
     encoder: str = "W_enc",
     decoder: str = "W_dec",
     decoder_bias: str | None = "b_dec",
+    widths: Sequence[int] | None = None,
 ) -> dict[str, torch.Tensor]:
     """A new state dict, whose latents for raw activations are those of `weights` for the normalized stream.
 
@@ -25,6 +27,10 @@ def fold_factors(
             latents, in any order, and the bias has the first two. With one site, that axis may be left out.
         factors: One for each site: `normalisation_factor` of the client that the weights were trained on.
         encoder, decoder, decoder_bias: Keys of `weights`. None if the decoder has no bias.
+        widths: `info.widths`, for weights that have the sites side by side on one axis, as `torch.cat(site_acts, 1)`.
+
+    For sites of unequal width, a weight may also be a list with a tensor for each site, or be saved as `key.0`,
+    `key.1` and so on, as an `nn.ParameterList` is.
     """
     scale = _checked(factors)
     roles = [("encoder", encoder, 3), ("decoder", decoder, 3)]
@@ -35,18 +41,44 @@ def fold_factors(
     if not isinstance(weights, Mapping):
         raise RequestError(f"weights must be a state dict, not a {type(weights).__name__}.")
 
-    folded = dict(weights)
+    folded: dict[str, Any] = dict(weights)
     for role, key, n_axes in roles:
-        if key not in weights:
+        by = scale if role == "encoder" else 1 / scale
+        parts = [f"{key}.{site}" for site in range(len(scale))]
+        if isinstance(weight := folded.get(key), list | tuple) and len(weight) == len(scale):
+            folded[key] = [_scaled(key, part, factor) for part, factor in zip(weight, by, strict=True)]
+        elif key in weights:
+            shape = list(_scalable(key, weight).shape)
+            if widths is None:
+                folded[key] = _scaled(key, weight, by.view(_site_shape(key, shape, n_axes, len(scale))))
+            else:
+                folded[key] = _scaled(key, weight, _along_width(key, shape, by, widths))
+        elif {name for name in weights if name.startswith(f"{key}.")} == set(parts):
+            folded |= {part: _scaled(part, weights[part], factor) for part, factor in zip(parts, by, strict=True)}
+        else:
             raise RequestError(f"weights has no {key!r}. Set {role}= to one of {list(weights)}.")
-        weight = weights[key]
-        if not (isinstance(weight, torch.Tensor) and weight.is_floating_point()):
-            raise RequestError(f"weights[{key!r}] must be a floating-point tensor.")
-        # At least float32, or half-precision weights would round the factors too.
-        wide = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
-        per_site = scale.to(wide).view(_site_shape(key, list(weight.shape), n_axes, len(scale)))
-        folded[key] = (wide * per_site if role == "encoder" else wide / per_site).to(weight.dtype)
     return folded
+
+
+def _scalable(key: str, weight: object) -> torch.Tensor:
+    if not (isinstance(weight, torch.Tensor) and weight.is_floating_point()):
+        raise RequestError(f"weights[{key!r}] must be a floating-point tensor, or one for each factor.")
+    return weight.detach()
+
+
+def _scaled(key: str, given: object, by: torch.Tensor) -> torch.Tensor:
+    weight = _scalable(key, given)
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))  # Or half precision would round the factors.
+    return (wide * by.to(wide)).to(weight.dtype)
+
+
+def _along_width(key: str, shape: list[int], by: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+    if len(widths) != len(by) or shape.count(sum(widths)) != 1:
+        raise RequestError(
+            f"weights[{key!r}] has shape {shape}, which does not fit {len(by)} factor(s) and the widths "
+            f"{list(widths)}: it needs a width for each factor, and exactly one axis of length {sum(widths)}."
+        )
+    return by.repeat_interleave(torch.tensor(widths, device="cpu")).view([-1 if n == sum(widths) else 1 for n in shape])
 
 
 def _checked(factors: torch.Tensor | Sequence[float]) -> torch.Tensor:

@@ -1,14 +1,15 @@
 """What a client knows about its stream."""
 
+import difflib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from activation_client.errors import RequestError
-from activation_client.layout import RowLayout
+from activation_client.layout import ROLES, RowLayout, equal_widths_only
 from activation_client.v1 import activations_pb2 as pb
 
 
@@ -20,7 +21,8 @@ class Site:
     hook: str
 
 
-@dataclass(frozen=True)
+@equal_widths_only("d_model")
+@dataclass(frozen=True, repr=False, eq=False)
 class Info:
     """The stream as one client reads it: everything per site follows that client's `sites`."""
 
@@ -37,13 +39,51 @@ class Info:
     fingerprint: dict[str, Any]
     """What decides the rows and values, with models and data pinned to their content."""
     server_version: str
-    mean: torch.Tensor = field(repr=False, compare=False)
-    """float32 [sites, d_model]: an estimate for the rows that this client returns."""
-    std: torch.Tensor = field(repr=False, compare=False)
+    mean: torch.Tensor
+    """float32 [sites, d_model], or a list for sites of unequal width: an estimate for the rows that it returns."""
+    std: torch.Tensor
+    roles: tuple[str, ...] = ROLES
+    """What `Batch.role` indexes."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """One for each site."""
+        width = vars(self)["d_model"]
+        return tuple(width) if isinstance(width, list) else (width,) * len(self.sites)
 
     def to_json(self) -> str:
         """All of it, for saving beside trained weights."""
-        return json.dumps(asdict(self), default=torch.Tensor.tolist, ensure_ascii=False)
+        fields = self._fields() | {"sites": list(map(asdict, self.sites)), "mean": self.mean, "std": self.std}
+        return json.dumps(fields, default=torch.Tensor.tolist, ensure_ascii=False)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Info) and self._fields() == other._fields()
+
+    def __repr__(self) -> str:
+        return f"Info({', '.join(f'{name}={value!r}' for name, value in self._fields().items())})"
+
+    def _fields(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name not in ("mean", "std")}
+        return fields | {"d_model": RowLayout(self.widths).d_model, "widths": self.widths, "roles": self.roles}
+
+
+def site_numbers(sites: list[int | str], info: pb.Info) -> list[int]:
+    """A site's name is `model:hook`, or the hook alone if that is unique."""
+    names = [f"{site.model}:{site.hook}" for site in info.sites]
+
+    def number_of(name: str) -> int:
+        found = [number for number, site in enumerate(info.sites) if name in (names[number], site.hook)]
+        if len(found) > 1:
+            raise RequestError(
+                f"sites has {name!r}, which fits {[names[n] for n in found]}. Give one of those, or its number."
+            )
+        if not found:
+            raise RequestError(
+                f"sites has {name!r}. The nearest sites are {difflib.get_close_matches(name, names, 4, 0)}."
+            )
+        return found[0]
+
+    return [number_of(site) if isinstance(site, str) else site for site in sites]
 
 
 def pick_sites(n_sites: int, sites: list[int]) -> list[int]:
@@ -60,11 +100,11 @@ def describe(info: pb.Info, sites: list[int], batch_size: int, normalized: bool)
 
     def statistic(data: bytes) -> torch.Tensor:
         values = torch.from_numpy(whole.pick(np.frombuffer(data, "<f4"), sites))
-        return layout.stack(values if normalized else values / layout.spread(factors))
+        return layout.arrange(values if normalized else values / layout.spread(factors))
 
     return Info(
         sites=tuple(Site(info.sites[site].model, info.sites[site].hook) for site in sites),
-        d_model=layout.d_model,
+        d_model=layout.d_model or list(layout.widths),  # type: ignore[arg-type]
         batch_size=batch_size or info.batch_size,
         factors=factors,
         normalized=normalized,
@@ -74,4 +114,5 @@ def describe(info: pb.Info, sites: list[int], batch_size: int, normalized: bool)
         server_version=info.server_version,
         mean=statistic(info.mean),
         std=statistic(info.std),
+        roles=tuple(info.roles) or ROLES,
     )

@@ -4,29 +4,45 @@ A row's values are its sites' activations side by side, so many rows are one `[r
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 
+from activation_client.errors import RequestError
 from activation_client.v1 import activations_pb2 as pb
 
+T = TypeVar("T")
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
 
 ELEMENT = torch.bfloat16
 BITS = np.dtype("<i2")
 """How NumPy holds an element, as it has no bfloat16."""
 
-LABELS = np.dtype([("sequence", "<i8"), ("page", "<i8"), ("token_id", "<i4"), ("position", "<i4"), ("offset", "<i4")])
-"""Where a row came from, and its place in the stream."""
+LABELS = np.dtype(
+    [
+        *(("sequence", "<i8"), ("page", "<i8")),
+        *(("token_id", "<i4"), ("position", "<i4"), ("offset", "<i4"), ("source_index", "<i4"), ("role", "u1")),
+    ]
+)
+"""Where a row came from, and its place in the stream. The widest come first, so that a recording's are aligned."""
 
 ROLES = ("text", "template", "system", "user", "assistant", "tool", "unknown")
 """What a token is a part of. Rows hold an index into this, so a new role goes at the end."""
 UNKNOWN_ROLE = ROLES.index("unknown")
 
-_SENT_LABELS = {"token_id": "token_ids", "sequence": "sequences", "position": "positions"}
+UNKNOWN_LABELS = {"source_index": -1, "role": UNKNOWN_ROLE}
+"""What stands for the labels that older servers and recordings lack."""
+
+_SENT_LABELS = {
+    "token_id": "token_ids",
+    "sequence": "sequences",
+    "position": "positions",
+    "source_index": "source_indices",
+    "role": "roles",
+}
 """Those that trainers get, in the order of `Batch`'s fields, each with its field of `BatchHeader`."""
 
 
@@ -37,7 +53,7 @@ class RowLayout:
 
     @classmethod
     def of(cls, info: pb.Info) -> Self:
-        return cls((info.d_model,) * len(info.sites))
+        return cls(tuple(site.width or info.d_model for site in info.sites))
 
     @property
     def width(self) -> int:
@@ -48,10 +64,9 @@ class RowLayout:
         return self.width * BITS.itemsize
 
     @property
-    def d_model(self) -> int:
-        """The width that all sites have."""
-        [width] = set(self.widths)
-        return width
+    def d_model(self) -> int | None:
+        """The width of every site, or None if they differ."""
+        return self.widths[0] if len(set(self.widths)) == 1 else None
 
     def select(self, sites: Sequence[int]) -> Self:
         """Of rows that have only these sites, in this order. No sites stands for all."""
@@ -64,7 +79,13 @@ class RowLayout:
 
     def stack(self, values: Values) -> Values:
         """`[..., width]` as `[..., sites, d_model]`."""
+        if self.d_model is None:
+            raise unequal_widths(self.widths)
         return values.reshape(*values.shape[:-1], len(self.widths), self.d_model)
+
+    def arrange(self, values: torch.Tensor) -> Any:
+        """Stacked if they can be, and otherwise a list of the sites: see `equal_widths_only`."""
+        return self.stack(values) if self.d_model else self.split(values)
 
     def pick(self, values: np.ndarray, sites: Sequence[int]) -> np.ndarray:
         """The values of `select(sites)`."""
@@ -74,6 +95,41 @@ class RowLayout:
     def spread(self, numbers: Sequence[float]) -> torch.Tensor:
         """float32 `[width]` on the CPU, from a number for each site."""
         return torch.from_numpy(np.repeat(np.array(numbers, np.float32), self.widths))
+
+
+def unequal_widths(widths: Sequence[int]) -> RequestError:
+    return RequestError(
+        f"The sites differ in width ({', '.join(map(str, widths))}), so they have no one d_model. Use "
+        "next_batch().site_acts and info.widths, or pick sites of one width with sites=."
+    )
+
+
+def equal_widths_only(name: str) -> Callable[[type[T]], type[T]]:
+    """That field of a dataclass raises when it is read, if it holds a list with an entry for each site."""
+
+    def read(instance: object) -> Any:
+        if isinstance(value := vars(instance)[name], list):
+            raise unequal_widths([site if isinstance(site, int) else site.shape[-1] for site in value])
+        return value
+
+    def decorate(cls: type[T]) -> type[T]:
+        setattr(cls, name, property(read, lambda instance, value: vars(instance).update({name: value})))
+        return cls
+
+    return decorate
+
+
+class SiteActs:
+    """For a dataclass whose `acts` is `equal_widths_only`."""
+
+    @property
+    def site_acts(self) -> list[torch.Tensor]:
+        """A `[rows, width]` view for each site, whatever the widths."""
+        acts = vars(self)["acts"]
+        return list(acts) if isinstance(acts, list) else [acts] if acts.ndim == 2 else list(acts.unbind(-2))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 def to_bits(values: torch.Tensor) -> np.ndarray:
@@ -93,7 +149,8 @@ def write_labels(header: pb.BatchHeader, labels: np.ndarray) -> None:
 def read_labels(header: pb.BatchHeader) -> np.ndarray:
     labels = np.zeros(header.rows, LABELS)
     for name, field in _SENT_LABELS.items():
-        labels[name] = np.frombuffer(getattr(header, field), LABELS[name])
+        data = getattr(header, field)
+        labels[name] = np.frombuffer(data, LABELS[name]) if data else UNKNOWN_LABELS[name]
     return labels
 
 

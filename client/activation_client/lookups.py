@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from activation_client.errors import RequestError
+from activation_client.layout import SiteActs, equal_widths_only
 from activation_client.options import whole_number
 from activation_client.v1 import activations_pb2 as pb
 
@@ -22,8 +23,9 @@ class TracedSequence:
     source: str
 
 
-@dataclass(frozen=True)
-class PromptActivations:
+@equal_widths_only("acts")
+@dataclass(frozen=True, repr=False)
+class PromptActivations(SiteActs):
     token_ids: list[int]
     tokens: list[str]
     acts: torch.Tensor
@@ -35,19 +37,17 @@ def prompt_request(prompt: Prompt) -> pb.GetActivationsRequest:
     items: Any = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
     try:
         if isinstance(items, str):
-            return kinds(text=items)
+            return kinds(text=items, reads_widths=True)
         if not isinstance(items, list | tuple):
             raise RequestError(f"A prompt is a text, a list of messages or a list of token ids, not {items!r:.80}.")
         if items and all(isinstance(item, Mapping) for item in items):
             if not all(isinstance(item.get(key), str) for item in items for key in ("role", "content")):
                 raise RequestError("Each message of a conversation must have a text 'role' and 'content'.")
             messages = [kinds.Message(role=item["role"], content=item["content"]) for item in items]
-            return kinds(conversation=kinds.Conversation(messages=messages))
+            return kinds(conversation=kinds.Conversation(messages=messages), reads_widths=True)
     except UnicodeEncodeError as error:
         raise RequestError(f"The prompt is not valid Unicode: {error}.") from error
-    return kinds(tokens=kinds.Tokens(ids=[whole_number("each token id of one prompt", item, 0) for item in items]))
-
-
-def raw_activations(response: pb.GetActivationsResponse) -> torch.Tensor:
-    values = np.frombuffer(response.activations, "<f4").reshape(len(response.token_ids), len(response.factors), -1)
-    return torch.from_numpy(values.copy())
+    return kinds(
+        tokens=kinds.Tokens(ids=[whole_number("each token id of one prompt", item, 0) for item in items]),
+        reads_widths=True,
+    )

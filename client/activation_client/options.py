@@ -7,6 +7,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from activation_client.errors import RequestError
 from activation_client.v1 import activations_pb2 as pb
 
@@ -25,12 +27,20 @@ def _one_of(name: str, value: object, choices: Sequence[str]) -> None:
         raise RequestError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
+def site_list(sites: Any) -> list[int | str]:
+    """Empty for all."""
+    if sites is None:
+        return []
+    if not (listed := [sites] if np.ndim(sites) == 0 else list(sites)):
+        raise RequestError("sites is empty. Leave it out to get them all.")
+    return [site if isinstance(site, str) else whole_number("each of sites", site, 0) for site in listed]
+
+
 def subscription(
     *,
     name: str | None,
     split: str,
     batch_size: int | None,
-    sites: Sequence[int] | None,
     rank: int,
     world_size: int,
     start: str | None,
@@ -45,18 +55,16 @@ def subscription(
     _one_of("on_gap", on_gap, ["wait", "skip"])
     if world_size > 1 and (start == "live" or on_gap == "skip"):
         raise RequestError("Ranks must stay aligned, so with world_size > 1 there is no start='live' or on_gap='skip'.")
-    if sites is not None and not len(sites):
-        raise RequestError("sites is empty. Leave it out to get them all.")
     label = f"{socket.gethostname()}:{os.getpid()}" if name is None else str(name)
     return pb.Subscribe(
         name=label.encode(errors="backslashreplace").decode(),  # One taken from a path may not be Unicode.
         split=_SPLITS[split],
         batch_size=None if batch_size is None else whole_number("batch_size", batch_size, 1),
-        sites=[] if sites is None else [whole_number("each of sites", site, 0) for site in sites],
         rank=whole_number("rank", rank, 0, world_size - 1),
         world_size=world_size,
         start=pb.Position() if start == "beginning" or split == "validation" else None,
         may_skip=on_gap == "skip",
         wants_ring=wants_ring,
         follows_shards=True,
+        reads_widths=True,
     )

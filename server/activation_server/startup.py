@@ -95,13 +95,13 @@ def open_recorder(
     config = with_recorded_factors(config, found)
     if config.shards == 1:
         live = set_up_live(config, report, buffers=1)
-        writer = Writer(destination, found, live.description, max_file_bytes)
+        writer = Writer(destination, found, live, max_file_bytes)
         return Recorder(
             config, live, destination, writer, partial(estimate_epoch_rows, live), partial(LocalPrompter, config, live)
         )
     shards = start_shards(config, report)
     remote = RemoteStream(shards)
-    writer = Writer(destination, found, remote.description, max_file_bytes)
+    writer = Writer(destination, found, remote, max_file_bytes)
     return Recorder(config, remote, destination, writer, shards.epoch_rows, lambda: remote)
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.randomness import draw, permutation, permuted
+from activation_server.tokens.packing import Group
 from activation_server.tokens.sequences import TokenSequence
 
 
@@ -24,10 +25,11 @@ def play(masks, capacity, forward=1, first_page=0, seed=0, epoch=0):
         assert leaving.tolist() == move.labels["token_id"].tolist()
         served.extend(move.labels[["page", "offset", "sequence", "position"]].tolist())
 
-    for first in range(geometry.first_sequence(first_page) // forward * forward, len(masks), forward):
+    for first in range(geometry.first_group(first_page) // forward * forward, len(masks), forward):
         ids = np.arange(first, min(first + forward, len(masks)))
         sequences = [TokenSequence(id * length + np.arange(length), np.array(masks[id]), "") for id in ids]
-        carry_out(dealer.deal(first, ids, sequences, length), np.concatenate([s.ids for s in sequences]))
+        groups = [Group([id], [sequence]) for id, sequence in zip(ids, sequences, strict=True)]
+        carry_out(dealer.deal(first, groups, length), np.concatenate([s.ids for s in sequences]))
     for move in dealer.drain(len(masks), forward):
         carry_out(move, np.zeros(0, int))
     return served

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from activation_client.layout import to_bits
 from activation_server.cluster.front import Front
 from activation_server.cluster.shard import ShardState
 from activation_server.cluster.supervisor import Member
@@ -29,7 +28,7 @@ class NumberedShard(Numbered):
         for step in super().read(start):
             if step.rows:
                 acts = values(step.rows.labels["sequence"] * self.shards + self.shard, d_model=self.d_model)
-                step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, values=to_bits(acts.flatten(1))))
+                step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, values=self.flat(acts)))
             yield step
 
     def open(self, report):

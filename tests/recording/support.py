@@ -74,11 +74,14 @@ class Counting:
     def validation(self):
         yield from ()
 
+    def trace(self, sequence):
+        raise IndexError(sequence)
+
 
 def record_stream(stream, out, max_shard_bytes, max_rows=None):
     destination = Destination(out)
     try:
-        writer = Writer(destination, destination.claim(), stream.description, max_shard_bytes)
+        writer = Writer(destination, destination.claim(), stream, max_shard_bytes)
         try:
             record(stream, writer, max_rows)
         finally:

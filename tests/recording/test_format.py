@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from activation_client import Recording, RecordingError, RequestError, Site
 from activation_client.disk.recording_format import checksum
+from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
 from tests.recording.support import Counting, contents, edit_manifest, flip_bit, read_plainly, record_stream
 from tests.streams import hidden_states, places, read_rows, stream_of
@@ -37,9 +39,9 @@ def test_the_pages_code_reads_the_live_streams_rows_with_only_json_and_safetenso
     for shard in manifest["train"] + manifest["validation"]:
         assert page["checksum"]((recording / shard["file"]).read_bytes()) == shard["checksum"]
     assert manifest["sites"] == [
-        {"model": m, "hook": "blocks.2.hook_resid_pre", "layer": 2} for m in settings["models"]
+        {"model": m, "hook": "blocks.2.hook_resid_pre", "layer": 2, "width": 32} for m in settings["models"]
     ]
-    assert (manifest["format"], manifest["rows"], manifest["config"]["seq_len"]) == (1, 464, 9)
+    assert (manifest["format"], manifest["rows"], manifest["config"]["seq_len"]) == (2, 464, 9)
     assert set(re.findall(r"`(\w+)`", PAGE.read_text())) >= {*manifest, *manifest["train"][0], *shards[0]}
 
 
@@ -148,3 +150,26 @@ def test_what_is_not_a_recording_is_refused(recording, tmp_path):
             Recording(path)
     with pytest.raises(RequestError, match="no validation split"):
         Recording(record_stream(Counting(2), tmp_path / "plain", 48), "validation")
+
+
+def test_a_replay_knows_the_sequence_of_every_row_of_both_splits(settings, recording):
+    live, replay = stream_of(settings), ReplayStream(str(recording))
+    ids = {id for split in ("train", "validation") for id in read_plainly(recording, split)["sequence"].tolist()}
+
+    assert len(ids) == 64 and all(replay.trace(id) == live.trace(id) for id in ids)
+    for unknown in (58, 2**40, 2**48 + 6):
+        with pytest.raises(IndexError):
+            replay.trace(unknown)
+
+
+def test_an_unfinished_format_1_recording_is_finished_with_the_bytes_that_it_would_have_had(tmp_path):
+    folder, stream = shutil.copytree(FIXTURE, tmp_path / "old"), ReplayStream(str(FIXTURE))
+    edit_manifest(
+        folder, lambda m: m.update(complete=False, train=m["train"][:2], rows=sum(f["rows"] for f in m["train"][:2]))
+    )
+    (folder / "train-000003.safetensors").unlink()
+
+    assert contents(record_stream(stream, folder, None)) == contents(FIXTURE)
+    assert set(Recording(folder).file(3).source_index.tolist()) == {-1}
+    with pytest.raises(InputError, match="format 1, which holds rows and not their sequences"):
+        ReplayStream(str(folder)).trace(0)

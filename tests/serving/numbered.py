@@ -37,6 +37,7 @@ def labels_of(rows):
     labels = np.zeros(len(rows), LABELS)
     labels["page"], labels["offset"] = np.divmod(rows, PAGE_ROWS)
     labels["sequence"], labels["token_id"] = rows, VOCABULARY - 1 - rows % VOCABULARY
+    labels["source_index"], labels["role"] = rows % 3, rows % 7
     return labels
 
 
@@ -52,6 +53,8 @@ class Numbered:
     n_rows: int = 10**9
     n_sites: int = 2
     d_model: int = 4
+    widths: tuple[int, ...] = ()
+    """If given, each site is the first so many of its `d_model` values."""
     batch_size: int = 8
     factor: float = 1.0
     step_rows: int = 20
@@ -72,12 +75,13 @@ class Numbered:
 
     @property
     def description(self):
-        statistic = np.ones(self.n_sites * self.d_model, np.float32)
+        layout = RowLayout(self.widths or (self.d_model,) * self.n_sites)
+        statistic = np.ones(layout.width, np.float32)
         sites = [(f"model {site}", "hook") for site in range(self.n_sites)]
         factors = [self.factor] * self.n_sites
         return Description(
             sites,
-            RowLayout((self.d_model,) * self.n_sites),
+            layout,
             self.batch_size,
             factors,
             statistic,
@@ -107,10 +111,15 @@ class Numbered:
             acts = values(rows, range(self.n_sites), self.d_model)
             yield Step(
                 "harvesting",
-                Rows(0, start.row + first - origin, labels_of(rows), to_bits(acts.flatten(1))),
+                Rows(0, start.row + first - origin, labels_of(rows), self.flat(acts)),
                 len(rows),
                 1.0,
             )
+
+    def flat(self, acts):
+        return to_bits(
+            torch.cat([acts[:, site, :width] for site, width in enumerate(self.description.layout.widths)], 1)
+        )
 
     def validation(self):
         yield from ()

@@ -9,7 +9,7 @@ from activation_client.disk.recording_folder import Folder
 from activation_client.disk.recording_format import SPLITS
 from activation_client.errors import RequestError
 from activation_client.info import Site
-from activation_client.layout import batch_labels, from_bits
+from activation_client.layout import ROLES, batch_labels, from_bits, unequal_widths
 
 
 class Recording:
@@ -29,19 +29,25 @@ class Recording:
         if not self._files:
             raise RequestError(f"{self._folder.url!r} has no validation split: it was made without validation_rows.")
         self.sites = tuple(Site(site["model"], site["hook"]) for site in manifest.sites)
-        self.d_model = manifest.d_model
+        self.widths, self.roles = manifest.layout.widths, ROLES
         self.factors = tuple(manifest.factors)
         """What each site's activations have been multiplied by."""
         self.config: dict[str, Any] = manifest.config
         self.n_files = self.n_shards = len(self._files)
+
+    @property
+    def d_model(self) -> int:
+        if self._manifest.d_model is None:
+            raise unequal_widths(self.widths)
+        return self._manifest.d_model
 
     def __len__(self) -> int:
         return sum(file.rows for file in self._files)
 
     def file(self, index: int) -> Batch:
         """Fresh tensors on the CPU, with `acts` in bfloat16. Raises `RecordingError` if the file is damaged."""
-        labels, values = self._folder.load(self._files[index], self._manifest)
-        return Batch(self._manifest.layout.stack(from_bits(values)), *batch_labels(labels))
+        labels, values, _ = self._folder.load(self._files[index], self._manifest)
+        return Batch(self._manifest.layout.arrange(from_bits(values)), *batch_labels(labels))
 
     def files(self) -> Iterator[Batch]:
         """Every row in the stream's order, a file at a time."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from activation_client.disk.recording_format import (
     MANIFEST,
+    Content,
     FileEntry,
     Manifest,
     RecordingError,
@@ -94,8 +95,8 @@ class Folder:
         for file in manifest.validation + manifest.train:
             self.check_size(file, sizes.get(file.name))
 
-    def load(self, file: FileEntry, manifest: Manifest, mapped: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Its labels and values, writable. `mapped` saves a local file's copy, but they change if the file does."""
+    def load(self, file: FileEntry, manifest: Manifest, mapped: bool = False) -> Content:
+        """Its content, writable. `mapped` saves a local file's copy, but they change if the file does."""
         try:
             data = self._read(file.name, mapped)
         except FileNotFoundError as error:

@@ -41,15 +41,17 @@ class Identity(_message.Message):
     def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., factors: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Site(_message.Message):
-    __slots__ = ("model", "hook")
+    __slots__ = ("model", "hook", "width")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     HOOK_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
     model: str
     hook: str
-    def __init__(self, model: _Optional[str] = ..., hook: _Optional[str] = ...) -> None: ...
+    width: int
+    def __init__(self, model: _Optional[str] = ..., hook: _Optional[str] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version")
+    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version", "roles")
     SITES_FIELD_NUMBER: _ClassVar[int]
     D_MODEL_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +61,7 @@ class Info(_message.Message):
     MEAN_FIELD_NUMBER: _ClassVar[int]
     STD_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROLES_FIELD_NUMBER: _ClassVar[int]
     sites: _containers.RepeatedCompositeFieldContainer[Site]
     d_model: int
     batch_size: int
@@ -68,7 +71,8 @@ class Info(_message.Message):
     mean: bytes
     std: bytes
     server_version: str
-    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ...) -> None: ...
+    roles: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ..., roles: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("reason", "healthy")
@@ -79,10 +83,12 @@ class Waiting(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., healthy: bool = ...) -> None: ...
 
 class GetInfoRequest(_message.Message):
-    __slots__ = ("expected",)
+    __slots__ = ("expected", "reads_widths")
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ...) -> None: ...
+    reads_widths: bool
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., reads_widths: bool = ...) -> None: ...
 
 class GetInfoResponse(_message.Message):
     __slots__ = ("info", "waiting")
@@ -109,7 +115,7 @@ class StreamRequest(_message.Message):
     def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +129,7 @@ class Subscribe(_message.Message):
     FOLLOWS_SHARDS_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     name: str
     split: Split
     batch_size: int
@@ -136,7 +143,8 @@ class Subscribe(_message.Message):
     follows_shards: bool
     share: Share
     client_id: bytes
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ...) -> None: ...
+    reads_widths: bool
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("shard", "trainer_id")
@@ -236,7 +244,7 @@ class RingOffer(_message.Message):
     def __init__(self, socket_id: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot")
+    __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot", "source_indices", "roles")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +254,8 @@ class BatchHeader(_message.Message):
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
     RING_SLOT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_INDICES_FIELD_NUMBER: _ClassVar[int]
+    ROLES_FIELD_NUMBER: _ClassVar[int]
     start: Position
     end: Position
     rows: int
@@ -255,7 +265,9 @@ class BatchHeader(_message.Message):
     positions: bytes
     skipped_rows: int
     ring_slot: int
-    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., end: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., sequences: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., skipped_rows: _Optional[int] = ..., ring_slot: _Optional[int] = ...) -> None: ...
+    source_indices: bytes
+    roles: bytes
+    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., end: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., sequences: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., skipped_rows: _Optional[int] = ..., ring_slot: _Optional[int] = ..., source_indices: _Optional[bytes] = ..., roles: _Optional[bytes] = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("rows_left_out",)
@@ -286,7 +298,7 @@ class GetSequenceResponse(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetActivationsRequest(_message.Message):
-    __slots__ = ("expected", "text", "conversation", "tokens")
+    __slots__ = ("expected", "text", "conversation", "tokens", "reads_widths")
     class Message(_message.Message):
         __slots__ = ("role", "content")
         ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -308,25 +320,29 @@ class GetActivationsRequest(_message.Message):
     TEXT_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     text: str
     conversation: GetActivationsRequest.Conversation
     tokens: GetActivationsRequest.Tokens
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ...) -> None: ...
+    reads_widths: bool
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ..., reads_widths: bool = ...) -> None: ...
 
 class GetActivationsResponse(_message.Message):
-    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting")
+    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting", "widths")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     FACTORS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    WIDTHS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[str]
     activations: bytes
     factors: _containers.RepeatedScalarFieldContainer[float]
     waiting: Waiting
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
+    widths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., widths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()

@@ -1,8 +1,10 @@
 """The shuffle's index arithmetic. It knows nothing of models, tensors or threads.
 
-The kept rows of sequence u are permuted, and row i of n is dealt onto page `u + i * width // n`. Page p is complete
-once sequence p is in: it leaves, permuted, and its slots are reused. The first pages and the last would be thin, and
+The kept rows of group u are permuted, and row i of n is dealt onto page `u + i * width // n`. Page p is complete
+once group p is in: it leaves, permuted, and its slots are reused. The first pages and the last would be thin, and
 so badly mixed. They are folded together, first with last, at each end.
+
+A group is one sequence, or several with `packing`.
 """
 
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ import numpy as np
 
 from activation_client.layout import LABELS
 from activation_server.randomness import derive_key, draw
-from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.packing import Group
 
 _FREE = np.iinfo(np.int64).max
 SPARE_SLOT = 0
@@ -26,7 +28,7 @@ class Geometry:
 
     @property
     def width(self) -> int:
-        """How many pages a sequence is dealt over."""
+        """How many pages a group is dealt over."""
         return max(1, 2 * self.capacity // self.rows_per_sequence - 1)
 
     @property
@@ -34,27 +36,27 @@ class Geometry:
         """The most rows that ever wait for a later page, and the spare. Never more than `capacity`."""
         return 1 + (self.width * self.rows_per_sequence // 2 if self.width > 1 else 0)
 
-    def first_sequence(self, page: int) -> int:
-        """The earliest sequence with a row on this page or a later one."""
+    def first_group(self, page: int) -> int:
+        """The earliest group with a row on this page or a later one."""
         return max(0, page - self.width + 1)
 
     def first_complete_at(self, page: int) -> int:
-        """How many sequences must be in before this page, or the first after it that has rows, can leave."""
+        """How many groups must be in before this page, or the first after it that has rows, can leave."""
         return max(page, self.width // 2) + 1
 
-    def tail(self, n_sequences: int) -> tuple[int, int]:
-        """The first and last pages that are left after the last sequence, before they are paired."""
-        return max(n_sequences, self.width // 2), n_sequences + self.width - 2
+    def tail(self, n_groups: int) -> tuple[int, int]:
+        """The first and last pages that are left after the last group, before they are paired."""
+        return max(n_groups, self.width // 2), n_groups + self.width - 2
 
-    def last_page(self, n_sequences: int) -> int:
-        return sum(self.tail(n_sequences)) // 2
+    def last_page(self, n_groups: int) -> int:
+        return sum(self.tail(n_groups)) // 2
 
 
 @dataclass(frozen=True)
 class Move:
     """One step of the buffer: first the rows that leave are read, then the forward batch is written.
 
-    Rows of the forward batch are numbered `sequence * padded length + position`.
+    Rows of the forward batch are numbered `group * padded length + index in the group`.
     """
 
     labels: np.ndarray
@@ -84,16 +86,21 @@ class Dealer:
         self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1, dtype=np.int32)
         self._n_free = len(self._free)
 
-    def deal(self, first: int, ids: np.ndarray, sequences: list[TokenSequence], padded_length: int) -> Move:
-        """Takes the epoch's sequences from number `first` on. The pages that they complete leave."""
-        fresh = np.concatenate([self._label(first + k, ids[k], sequence) for k, sequence in enumerate(sequences)])
-        counts = [np.count_nonzero(sequence.keep) for sequence in sequences]
-        source = np.repeat(np.arange(len(sequences)) * padded_length, counts) + fresh["position"]
-        stop = first + len(sequences)
+    @property
+    def fill(self) -> float:
+        """The share of the slots that hold a row."""
+        return 1 - self._n_free / max(1, len(self._free))
+
+    def deal(self, first: int, groups: list[Group], padded_length: int) -> Move:
+        """Takes the epoch's groups from number `first` on. The pages that they complete leave."""
+        dealt = [self._label(first + k, group) for k, group in enumerate(groups)]
+        fresh = np.concatenate([labels for labels, _ in dealt])
+        source = np.concatenate([k * padded_length + kept for k, (_, kept) in enumerate(dealt)])
+        stop = first + len(groups)
         stays = fresh["page"] >= max(stop, self._first_page)
         direct = ~stays & (fresh["page"] >= self._first_page)
 
-        to_slots = np.full(len(sequences) * padded_length, SPARE_SLOT)
+        to_slots = np.full(len(groups) * padded_length, SPARE_SLOT)
         move = self._release(stop, fresh[direct], source[direct], to_slots)
         n_staying = np.count_nonzero(stays)
         assert n_staying <= self._n_free, "Geometry.slots is too small"
@@ -103,9 +110,9 @@ class Dealer:
         self._labels[slots] = fresh[stays]
         return move
 
-    def drain(self, n_sequences: int, pages_at_once: int) -> Iterator[Move]:
-        """After the last sequence: the remaining pages in pairs, first with last."""
-        low, high = self._geometry.tail(n_sequences)
+    def drain(self, n_groups: int, pages_at_once: int) -> Iterator[Move]:
+        """After the last group: the remaining pages in pairs, first with last."""
+        low, high = self._geometry.tail(n_groups)
         held = np.flatnonzero(self._pages != _FREE)
         pages = np.minimum(self._pages[held], low + high - self._pages[held])
         self._pages[held] = np.where(pages < self._first_page, _FREE, pages)
@@ -113,15 +120,14 @@ class Dealer:
         while (page := self._pages.min()) != _FREE:
             yield self._release(page + pages_at_once, np.zeros(0, LABELS), nothing, nothing)
 
-    def _label(self, number: int, id: int, sequence: TokenSequence) -> np.ndarray:
-        positions = np.flatnonzero(sequence.keep)
-        positions = positions[np.argsort(_row_draws(self._deal_key, np.array([id]), positions))]
-        width, n = self._geometry.width, len(positions)
-        pages = number + np.arange(n) * width // max(n, 1)
-        labels = np.zeros(n, LABELS)
+    def _label(self, number: int, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        """Its kept rows in the order of the deal: their labels, and their indices in the group."""
+        labels = group.labels()
+        order = np.argsort(_row_draws(self._deal_key, labels["sequence"], labels["position"]))
+        labels, width = labels[order], self._geometry.width
+        pages = number + np.arange(len(labels)) * width // max(len(labels), 1)
         labels["page"] = np.maximum(pages, width - 1 - pages)
-        labels["token_id"], labels["sequence"], labels["position"] = sequence.ids[positions], id, positions
-        return labels
+        return labels, group.kept[order]
 
     def _release(self, stop_page: int, direct: np.ndarray, direct_from: np.ndarray, to_slots: np.ndarray) -> Move:
         slots = np.flatnonzero(self._pages < stop_page)

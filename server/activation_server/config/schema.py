@@ -134,6 +134,8 @@ class Config(Table):
     """The shuffle buffer holds batch_size * buffer_mult rows."""
     model_batch_size: Count = 4
     """Sequences in a forward pass. It never changes the order."""
+    packing: bool = False
+    """Let short sequences share a row of the forward batch, and fill the buffer. It changes the order."""
     seed: Whole = 49
     """Decides every shuffle."""
     epochs: Count | Literal["forever"] = 1

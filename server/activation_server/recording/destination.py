@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from activation_client.disk.recording_folder import Folder
-from activation_client.disk.recording_format import MANIFEST, FileEntry, Manifest
+from activation_client.disk.recording_format import MANIFEST, Content, FileEntry, Manifest
 from activation_server.errors import InputError
 from activation_server.storage import outages
 from activation_server.storage.atomic_write import write_atomically
@@ -28,7 +28,7 @@ class RemoteFolder(Folder):
     def manifest(self) -> Manifest:
         return self.retry(super().manifest)
 
-    def load(self, file: FileEntry, manifest: Manifest, mapped: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def load(self, file: FileEntry, manifest: Manifest, mapped: bool = False) -> Content:
         return self.retry(partial(super().load, file, manifest, mapped))
 
     def retry(self, attempt: Callable[[], T]) -> T:

@@ -1,19 +1,22 @@
 """Reads recorded rows from any position, even while more are being written."""
 
 import bisect
+import functools
 import itertools
+import json
 import os
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 
 from activation_client.disk.recording_folder import Folder
-from activation_client.disk.recording_format import FileEntry, Manifest, RecordingError
+from activation_client.disk.recording_format import Content, FileEntry, Manifest, RecordingError
 from activation_server.errors import InputError
-from activation_server.stream.interface import Step
+from activation_server.stream.interface import Step, Trace
 from activation_server.stream.rows import BEGINNING, Position, PositionError, Rows
 
 _STEP_BYTES = 16 << 20
+_CACHED_FILES = 16
 
 
 class FileReader:
@@ -24,6 +27,7 @@ class FileReader:
         self._step_rows = max(1, _STEP_BYTES // manifest.layout.row_bytes)
         self._folder = folder
         self._manifest = manifest
+        self._sequences_in = functools.lru_cache(_CACHED_FILES)(self._read_sequences)
         rows = itertools.accumulate(file.rows for file in files)
         self._bounds = [BEGINNING, *(Position(*file.end, row) for file, row in zip(files, rows, strict=True))]
 
@@ -37,6 +41,12 @@ class FileReader:
 
     def truncate(self, n_files: int) -> None:
         del self._bounds[n_files + 1 :], self.files[n_files:]
+
+    def trace(self, sequence: int) -> Trace:
+        number = bisect.bisect_right(self.files, sequence, key=lambda file: file.sequence_end or 0)
+        if number == len(self.files) or sequence not in self._sequences_in(number):
+            raise IndexError("the recording has no row of it")
+        return self._sequences_in(number)[sequence]
 
     def load(self, number: int) -> Rows:
         """A whole file, in memory of its own."""
@@ -80,12 +90,20 @@ class FileReader:
         file, first_row = self.files[number], self._bounds[number].row
 
         def load() -> Rows:
-            try:
-                return Rows(file.end[0], first_row, *self._folder.load(file, self._manifest, mapped))
-            except RecordingError as error:
-                raise InputError(str(error)) from error
+            labels, values, _ = self._content(file, mapped)
+            return Rows(file.end[0], first_row, labels, values)
 
         return load
+
+    def _content(self, file: FileEntry, mapped: bool) -> Content:
+        try:
+            return self._folder.load(file, self._manifest, mapped)
+        except RecordingError as error:
+            raise InputError(str(error)) from error
+
+    def _read_sequences(self, number: int) -> dict[int, Trace]:
+        listed = json.loads(self._content(self.files[number], mapped=True).sequences.tobytes())
+        return {each["id"]: Trace(each["token_ids"], each["tokens"], each["text"], each["source"]) for each in listed}
 
     def _file_at(self, position: Position) -> int:
         return bisect.bisect_right(self._bounds, position) - 1

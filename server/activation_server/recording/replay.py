@@ -21,7 +21,7 @@ from activation_server.recording.destination import RemoteFolder
 from activation_server.recording.reader import FileReader, Held, arrival
 from activation_server.storage.digests import digest_json
 from activation_server.stream.interface import Description, Step, Trace
-from activation_server.stream.rows import FIRST_RESHUFFLED_PAGE, Position, PositionError, Rows
+from activation_server.stream.rows import FIRST_RESHUFFLED_PAGE, FIRST_VALIDATION_ID, Position, PositionError, Rows
 
 _VERSION = 1  # Raise it with any change to the order. States that were saved under the old one are then refused.
 _MIX = 4
@@ -75,7 +75,7 @@ class Reshuffle:
         for page in range(first, stop):
             repeat, place = divmod(page, n_files)
             if order is None or not place:
-                order = permutation(derive_key(self._key, "files", repeat), n_files)
+                order = permutation(derive_key(self._key, "shards", repeat), n_files)
             yield page, [int(order[(place + part) % n_files]) for part in range(self._mix)]
         yield stop, []
 
@@ -152,10 +152,12 @@ class ReplayStream:
             yield self._validation.load(number)
 
     def trace(self, sequence: int) -> Trace:
-        raise InputError(
-            "This server replays a recording, which holds rows and not their sequences. "
-            "Ask a live server with the recording's config: the ids are the same."
-        )
+        if self.manifest.format == 1:
+            raise InputError(
+                "This server replays a recording of format 1, which holds rows and not their sequences. "
+                "Ask a live server with the recording's config: the ids are the same."
+            )
+        return (self._validation if sequence >= FIRST_VALIDATION_ID else self._train).trace(sequence)
 
     def dropped(self) -> dict[str, int]:
         return {}

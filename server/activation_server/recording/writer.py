@@ -1,5 +1,7 @@
 """Takes the stream's rows as they come, and stores them as files."""
 
+import contextlib
+import itertools
 import json
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,27 +14,32 @@ from activation_client.disk.recording_format import (
     FORMAT,
     KIND,
     MANIFEST,
-    TENSORS,
+    SEQUENCES,
     VALUES,
     FileEntry,
     Manifest,
     checksum,
     file_name,
 )
+from activation_client.layout import ROLES, UNKNOWN_LABELS
 from activation_server.errors import InputError
 from activation_server.models.hooks import Hook
 from activation_server.recording.destination import Destination
 from activation_server.recording.reader import FileReader
 from activation_server.storage import outages
 from activation_server.stream.fingerprint import as_json, differences
-from activation_server.stream.interface import Description
-from activation_server.stream.rows import BEGINNING, Position, Rows
+from activation_server.stream.interface import Description, Stream
+from activation_server.stream.rows import BEGINNING, FIRST_VALIDATION_ID, Position, Rows
 
 
 def new_manifest(description: Description, max_file_bytes: int) -> Manifest:
     return Manifest(
+        format=FORMAT,
         complete=False,
-        sites=[{"model": model, "hook": hook, "layer": Hook.parse(hook).block} for model, hook in description.sites],
+        sites=[
+            {"model": model, "hook": hook, "layer": Hook.parse(hook).block, "width": width}
+            for (model, hook), width in zip(description.sites, description.layout.widths, strict=True)
+        ],
         d_model=description.layout.d_model,
         batch_size=description.batch_size,
         factors=description.factors,
@@ -48,7 +55,8 @@ def new_manifest(description: Description, max_file_bytes: int) -> Manifest:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """A line for each key and for each file."""
-    fields = {"kind": KIND, "format": FORMAT, "rows": manifest.rows, **vars(manifest)}
+    fields = {"kind": KIND, "format": manifest.format, "rows": manifest.rows, **vars(manifest)}
+    fields |= {"roles": ROLES} if manifest.format > 1 else {}
     lines = []
     for key, value in fields.items():
         if key in ("train", "validation") and value:
@@ -60,15 +68,20 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def _entry(file: FileEntry) -> str:
-    return json.dumps({"file" if key == "name" else key: value for key, value in vars(file).items()})
+    return json.dumps(
+        {"file" if key == "name" else key: value for key, value in vars(file).items() if value is not None}
+    )
 
 
-def encode_file(parts: list[Rows], manifest: Manifest) -> np.ndarray:
-    """A safetensors file, as uint8."""
-    rows = sum(len(part) for part in parts)
+def encode_file(parts: list[Rows], sequences: bytes, manifest: Manifest) -> np.ndarray:
+    """A safetensors file, as uint8. It is made by hand, so that no library's version can change the bytes."""
+    tensors = manifest.tensors(sum(map(len, parts)))
+    arrays = {name: [part.values if name == VALUES else part.labels[name] for part in parts] for name in tensors}
+    if manifest.format > 1:
+        tensors[SEQUENCES] = "U8", np.dtype("u1"), [len(sequences)]
+        arrays[SEQUENCES] = [np.frombuffer(sequences, np.uint8)]
     entries, size = {}, 0
-    for name, (dtype, element) in TENSORS.items():
-        shape = manifest.shape(name, rows)
+    for name, (dtype, element, shape) in tensors.items():
         start, size = size, size + int(np.prod(shape)) * element.itemsize
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
     header = json.dumps(entries, separators=(",", ":")).encode()
@@ -78,11 +91,9 @@ def encode_file(parts: list[Rows], manifest: Manifest) -> np.ndarray:
     data = np.empty(len(header) + size, np.uint8)
     data[: len(header)] = np.frombuffer(header, np.uint8)
     rest = data[len(header) :]
-    for name in TENSORS:
-        for part in parts:
-            values = part.values if name == VALUES else part.labels[name]
-            rest[: values.nbytes].view(TENSORS[name][1]).reshape(values.shape)[...] = values
-            rest = rest[values.nbytes :]
+    for values in itertools.chain(*arrays.values()):
+        rest[: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
+        rest = rest[values.nbytes :]
     return data
 
 
@@ -99,18 +110,18 @@ class Writer:
     """
 
     def __init__(
-        self, destination: Destination, found: Manifest | None, description: Description, max_file_bytes: int | None
+        self, destination: Destination, found: Manifest | None, stream: Stream, max_file_bytes: int | None
     ) -> None:
         """`found` is what `destination.claim()` returned. With no `max_file_bytes`, a recording keeps its own."""
         size = max_file_bytes or (found.max_shard_bytes if found else DEFAULT_FILE_BYTES)
-        wanted = new_manifest(description, size)
+        wanted = new_manifest(stream.description, size)
         if size < wanted.layout.row_bytes:
             raise InputError(
                 f"--max-file-bytes is {size}, which is less than one row of {wanted.layout.row_bytes} bytes."
             )
         if found:
             _check_same(found, wanted, destination.url)
-        self._destination = destination
+        self._destination, self._trace = destination, stream.trace
         self._manifest = found or wanted
         self.rows_per_file = size // wanted.layout.row_bytes
         self.reader = FileReader(destination, self._manifest, list(self._manifest.train))
@@ -143,7 +154,9 @@ class Writer:
 
     def write_validation(self, split: Iterable[Rows]) -> None:
         """Comes before any `append`. It is listed all at once, so that a crash never leaves part of it."""
-        files = [self._write("validation", number, parts) for number, parts in enumerate(self._group(split))]
+        files: list[FileEntry] = []
+        for parts in self._group(split):
+            files.append(self._write("validation", files, parts))
         self._manifest = replace(self._manifest, validation=files)
         self._list()
 
@@ -159,6 +172,10 @@ class Writer:
             return
         if rows.first_row != self.taken.row or rows.start < self.taken:
             raise ValueError(f"Rows from {rows.first_row} on do not follow {self.taken}.")
+        if self._manifest.format == 1:  # Or trainers would get other labels from memory than from the disk.
+            rows = replace(rows, labels=rows.labels.copy())
+            for name, unknown in UNKNOWN_LABELS.items():
+                rows.labels[name] = unknown
         self.reopen_last_file()
         self.taken = rows.end
         for parts in self._fill(rows, self._pending):
@@ -223,17 +240,26 @@ class Writer:
         with outages.until(self._closed):
             if self._manifest.complete or number < len(self._manifest.train):
                 self._list()  # Without the file that is being filled up, because a listed file must never change.
-            self.reader.extend(self._write("train", number, parts))
+            self.reader.extend(self._write("train", self.reader.files, parts))
             self._files_until_listing -= 1
             if self._files_until_listing < 0:
                 self._list()
 
-    def _write(self, split: str, number: int, parts: list[Rows]) -> FileEntry:
-        name, data, end = file_name(split, number), encode_file(parts, self._manifest), parts[-1].end
+    def _write(self, split: str, earlier: list[FileEntry], parts: list[Rows]) -> FileEntry:
+        sequences, sequence_end = b"", None
+        if self._manifest.format > 1:
+            first = (earlier and earlier[-1].sequence_end) or (0 if split == "train" else FIRST_VALIDATION_ID)
+            sequence_end = max(first, 1 + max(int(part.labels["sequence"].max()) for part in parts))
+            sequences = json.dumps(list(self._traces(range(first, sequence_end))), separators=(",", ":")).encode()
+        name, data, end = file_name(split, len(earlier)), encode_file(parts, sequences, self._manifest), parts[-1].end
         self._destination.write(name, data)
-        return FileEntry(
-            name, end.row - parts[0].first_row, len(data), checksum(data), (end.epoch, end.page, end.offset)
-        )
+        rows, place = end.row - parts[0].first_row, (end.epoch, end.page, end.offset)
+        return FileEntry(name, rows, len(data), checksum(data), place, sequence_end)
+
+    def _traces(self, ids: range) -> Iterator[dict[str, object]]:
+        for id in ids:
+            with contextlib.suppress(IndexError):  # One shard's sequences may end before another's.
+                yield {"id": id, **vars(self._trace(id))}
 
     def _list(self, complete: bool = False) -> None:
         manifest = replace(self._manifest, complete=complete, train=self.reader.files[:])

@@ -64,7 +64,7 @@ class RemoteStream:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._endpoint = Endpoint("127.0.0.1:0", directory.token, tls=False)
-        self._info = self._look_up(0, "GetInfo", pb.GetInfoRequest()).info
+        self._info = self._look_up(0, "GetInfo", pb.GetInfoRequest(reads_widths=True)).info
         self.description = description_of(self._info)
         self._dropped: dict[int, collections.Counter[str]] = {}
 
@@ -99,7 +99,12 @@ class RemoteStream:
 
     def trace(self, sequence: int) -> Trace:
         shard = shard_of_sequence(sequence, self._directory.size)
-        found = self._look_up(shard, "GetSequence", pb.GetSequenceRequest(sequence=sequence))
+        try:
+            found = self._look_up(shard, "GetSequence", pb.GetSequenceRequest(sequence=sequence))
+        except Refusal as refusal:
+            if refusal.code == grpc.StatusCode.INVALID_ARGUMENT:
+                raise IndexError(f"shard {shard} does not have it") from None
+            raise InputError(str(refusal)) from None
         return Trace(list(found.token_ids), list(found.tokens), found.text, found.source)
 
     def answer(self, given: Given, run: RunOnModels) -> Answer:
@@ -114,7 +119,9 @@ class RemoteStream:
         subscribe = pb.Subscribe(
             name="recorder", split=split, batch_size=batch_size, world_size=1, wants_ring=HAS_RINGS
         )
-        subscribe.MergeFrom(pb.Subscribe(start=position_message(start), expected=self._info.identity))
+        subscribe.MergeFrom(
+            pb.Subscribe(start=position_message(start), expected=self._info.identity, reads_widths=True)
+        )
         prefetcher = _Prefetcher(self._endpoint, subscribe, HostMemory())
         prefetcher.directory = self._directory
         prefetcher.start()

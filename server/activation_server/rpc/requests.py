@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from activation_client.layout import RowLayout
+from activation_client.layout import ROLES, RowLayout
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.config.schema import MAX_BATCH_ROWS
 from activation_server.stream.fingerprint import as_json, differences
@@ -29,7 +29,11 @@ def identity_of(description: Description) -> pb.Identity:
 def info_of(description: Description, validation_rows: int) -> pb.Info:
     """Without the mean and std."""
     return pb.Info(
-        sites=[pb.Site(model=model, hook=hook) for model, hook in description.sites],
+        sites=[
+            pb.Site(model=model, hook=hook, width=width)
+            for (model, hook), width in zip(description.sites, description.layout.widths, strict=True)
+        ],
+        roles=ROLES,
         d_model=description.layout.d_model,
         batch_size=description.batch_size,
         identity=identity_of(description),
@@ -133,6 +137,7 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
     batch_bytes = batch_size * row_bytes
     start = check_position(request.start) if request.HasField("start") else None
     _check_shard(request, description.shard)
+    check_reads_widths(request.reads_widths, description)
     if request.HasField("expected"):
         check_identity(request.expected, identity_of(description))
 
@@ -168,6 +173,14 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         wants_ring=request.wants_ring,
         trainer_id=request.share.trainer_id,
     )
+
+
+def check_reads_widths(reads_widths: bool, description: Description) -> None:
+    if not reads_widths and description.layout.d_model is None:
+        raise Refusal(
+            f"The sites differ in width ({', '.join(map(str, description.layout.widths))}), which this client cannot "
+            "read. Upgrade the client, and use next_batch().site_acts."
+        )
 
 
 def _check_shard(request: pb.Subscribe, shard: int | None) -> None:

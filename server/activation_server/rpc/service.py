@@ -19,6 +19,7 @@ from activation_server.rpc.requests import (
     Subscription,
     allowance_bytes,
     check_identity,
+    check_reads_widths,
     check_subscription,
     info_of,
     parse,
@@ -63,7 +64,8 @@ class Lookups:
             answer = self._prompter.answer(_given(request), lambda job: self._harvest.submit(job).result())
         except InputError as error:
             raise Refusal(str(error)) from error
-        return pb.GetActivationsResponse(**vars(answer), factors=self._stream.description.factors)
+        description = self._stream.description
+        return pb.GetActivationsResponse(**vars(answer), factors=description.factors, widths=description.layout.widths)
 
 
 def _given(request: pb.GetActivationsRequest) -> Given:
@@ -133,6 +135,7 @@ class StreamService(Service):
             check_identity(request.expected, self._info.identity)
         if method == "GetSequence":
             return (await self._lookups.sequence(request)).SerializeToString()
+        check_reads_widths(request.reads_widths, self._loop.stream.description)
         if method == "GetActivations":
             return (await self._lookups.activations(request)).SerializeToString()
         response, description = pb.GetInfoResponse(info=self._info), self._loop.stream.description

@@ -22,8 +22,10 @@ from activation_server.harvest.scaling import FIT, NON_FINITE, OUTLIER, Scaler
 from activation_server.randomness import derive_key, permutation, permuted
 from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.memory_plan import out_of_memory_explained
-from activation_server.stream.rows import Position, PositionError, Rows, check_not_reshuffled
+from activation_server.stream.rows import FIRST_VALIDATION_ID, Position, PositionError, Rows, check_not_reshuffled
 from activation_server.tokens.corpus import Corpus
+from activation_server.tokens.packing import Group, Packed, Unpacked
+from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -54,10 +56,8 @@ class Filter:
         return marks == FIT
 
 
-FIRST_VALIDATION_ID = 1 << 48
-"""Sequence ids from here on are the validation split's."""
-
-_SEEK_SEQUENCES = 256
+_SPARSE_BUFFER = 0.5
+_SEEK_GROUPS = 256
 _SEEK_SECONDS = 0.2
 _TRACE_AHEAD_TOKENS = 1 << 28  # Or a mistyped id would have a whole streamed corpus tokenized.
 
@@ -70,6 +70,8 @@ class _Launched:
     labels: np.ndarray
     collect: Callable[[], list[torch.Tensor]]
     harvested_rows: int
+    progress: float
+    """Towards the first page."""
     buffer_fill: float
 
 
@@ -89,6 +91,11 @@ class LiveStream:
         self._config = config
         self._corpus = corpus
         self.sequences = corpus.train
+        self._groups: Packed | Unpacked = Unpacked(corpus.train)
+        if config.packing:
+            assert isinstance(corpus.train, LoggedSequences)
+            self._groups = Packed(corpus.train, config.seq_len)
+        self._has_warned = False
         self.vocabulary = vocabulary
         self.harvester = harvester
         self._scaler = scaler
@@ -121,10 +128,8 @@ class LiveStream:
                 fit = np.flatnonzero(self._filter.fit(self._scaler.marks(raw).cpu().numpy()))[: wanted - done]
                 here = slice(done, done + len(fit))
                 acts[here] = self._scaler.scale(raw).cpu()[fit]
-                ids = FIRST_VALIDATION_ID + number * size + np.arange(len(batch))
-                labels["sequence"][here] = np.repeat(ids, [sequence.keep.sum() for sequence in batch])[fit]
-                labels["token_id"][here] = np.concatenate([sequence.ids[sequence.keep] for sequence in batch])[fit]
-                labels["position"][here] = np.concatenate([np.flatnonzero(sequence.keep) for sequence in batch])[fit]
+                first = FIRST_VALIDATION_ID + number * size
+                labels[here] = Group(list(range(first, first + len(batch))), batch).labels()[fit]
                 done += len(fit)
                 bar.update(len(fit))
                 if done == wanted:
@@ -156,11 +161,12 @@ class LiveStream:
         """Without a token log, a far position means reading all the data before it. Other passes go on meanwhile."""
         known, reported_at = 0, time.monotonic()
         while start.epoch or known <= start.page:  # A later epoch is a permutation of the whole first one.
-            limit = known + _SEEK_SEQUENCES if start.epoch else min(known + _SEEK_SEQUENCES, start.page + 1)
-            activity = f"reading the data up to the trainer's position, {known:,} sequences so far"
-            if arrival := self.sequences.pending(limit):
+            limit = known + _SEEK_GROUPS if start.epoch else min(known + _SEEK_GROUPS, start.page + 1)
+            activity = f"reading the data up to the trainer's position, {self.sequences.known:,} sequences so far"
+            while arrival := self._groups.pending(limit):
                 yield Step(activity, waits_for=arrival)
-            known = self.sequences.count(limit)
+                arrival.result()
+            known = self._groups.count(limit)
             if known < limit:
                 if start.page > self._geometry.last_page(known):
                     raise PositionError(f"Epoch {start.epoch} has no page {start.page}. The state is damaged.")
@@ -180,10 +186,10 @@ class LiveStream:
                     continue
                 rows = self._collect(launched, start, row)
                 row, fill = row + len(rows), launched.buffer_fill
-                bar.update(int(100 * launched.buffer_fill) - bar.n)
-                if launched.buffer_fill == 1:
+                bar.update(int(100 * launched.progress) - bar.n)
+                if launched.progress == 1:
                     bar.close()
-                activity = "harvesting" if row > start.row else f"filling the buffer, {launched.buffer_fill:.0%}"
+                activity = "harvesting" if row > start.row else f"filling the buffer, {launched.progress:.0%}"
                 yield Step(activity, rows, launched.harvested_rows, launched.buffer_fill)
 
     def _launch_from(self, slots: Slots, start: Position) -> Iterator[_Launched | Future[None]]:
@@ -195,33 +201,51 @@ class LiveStream:
 
     def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched | Future[None]]:
         """A future comes before each forward batch whose sequences are not read yet."""
-        size, train = self._config.model_batch_size, self.sequences
+        size = self._config.model_batch_size
         dealer = Dealer(self._geometry, self._seed, epoch, first_page)
         order_key = derive_key(self._seed, "epoch", epoch)
         # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
-        begin = self._geometry.first_sequence(first_page) // size * size
+        begin = self._geometry.first_group(first_page) // size * size
         to_fill = self._geometry.first_complete_at(first_page) - begin
-        first = begin
+        first, kept = begin, 0
         while (stop := (yield from self._count(first + size))) > first:
-            ids = np.arange(first, stop)
+            numbers = np.arange(first, stop)
             if epoch:  # The first epoch has been read to its end, so this count does not block.
-                ids = permuted(order_key, train.count(FIRST_VALIDATION_ID), ids)
-            sequences = [train.get(int(id)) for id in ids]
-            raw = self.harvester.run([sequence.ids for sequence in sequences])
-            move = dealer.deal(first, ids, sequences, padded_length=raw.shape[1])
+                numbers = permuted(order_key, self._groups.count(FIRST_VALIDATION_ID), numbers)
+            groups = [self._groups.get(number) for number in numbers.tolist()]
+            ids = [[sequence.ids for sequence in group.sequences] for group in groups]
+            raw = self.harvester.run_packed(ids) if self._config.packing else self.harvester.run([one for [one] in ids])
+            move = dealer.deal(first, groups, padded_length=raw.shape[1])
             raw = raw.flatten(0, 1)
             collect = slots.exchange(move, (self._scaler.scale(raw), self._scaler.marks(raw)))
             del raw
-            harvested = sum(int(sequence.keep.sum()) for sequence in sequences)
-            yield _Launched(epoch, move.labels, collect, harvested, min(1.0, (stop - begin) / to_fill))
-            first = stop
+            harvested = sum(len(group.kept) for group in groups)
+            first, kept = stop, kept + harvested
+            progress, density = (
+                min(1.0, (stop - begin) / to_fill),
+                kept / (stop - begin) / self._geometry.rows_per_sequence,
+            )
+            if progress == 1 and density < _SPARSE_BUFFER:
+                self._warn_of_sparse_buffer(density)
+            yield _Launched(epoch, move.labels, collect, harvested, progress, progress * density)
         for move in dealer.drain(first, size):
-            yield _Launched(epoch, move.labels, slots.exchange(move, None), 0, 1.0)
+            yield _Launched(epoch, move.labels, slots.exchange(move, None), 0, 1.0, dealer.fill)
 
     def _count(self, limit: int) -> Generator[Future[None], None, int]:
-        if arrival := self.sequences.pending(limit):
+        while arrival := self._groups.pending(limit):
             yield arrival
-        return self.sequences.count(limit)
+            arrival.result()
+        return self._groups.count(limit)
+
+    def _warn_of_sparse_buffer(self, density: float) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            remedy = "Raise buffer_mult" if self._config.packing else "If the sequences are short, set packing = true"
+            log.warning(
+                "The buffer holds only %.0f%% of its rows, so each batch draws on fewer sequences. %s.",
+                100 * density,
+                remedy,
+            )
 
     def _collect(self, launched: _Launched, start: Position, first_row: int) -> Rows:
         (acts, marks), labels = launched.collect(), launched.labels

@@ -9,8 +9,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from activation_server.stream.interface import Step, Stream, Trace
-from activation_server.stream.live import FIRST_VALIDATION_ID
-from activation_server.stream.rows import Position, PositionError, Rows
+from activation_server.stream.rows import FIRST_VALIDATION_ID, Position, PositionError, Rows
 
 
 def shard_of_sequence(sequence: int, shards: int) -> int:

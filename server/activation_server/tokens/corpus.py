@@ -72,7 +72,8 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
 
     train: TokenRows | LoggedSequences
     [first, *others] = training
-    if not others and isinstance(first, IndexedDocuments) and (segments := segments_per_row(first, sequencers[0])):
+    is_alone = not others and not config.packing  # Packing needs all lengths, which a token log has at hand.
+    if is_alone and isinstance(first, IndexedDocuments) and (segments := segments_per_row(first, sequencers[0])):
         rows_held = held[0].documents if held and not own_splits else 0
         train = TokenRows(first, sequencers[0], order_key(config.seed, 0, 0), segments, rows_held, turn)
     else:

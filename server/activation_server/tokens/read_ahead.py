@@ -5,6 +5,8 @@ import logging
 import threading
 from concurrent.futures import Future
 
+import numpy as np
+
 from activation_server.errors import InputError
 from activation_server.storage import outages
 from activation_server.tokens.mixing import Mixer
@@ -71,6 +73,10 @@ class LoggedSequences:
         if index < 0 or self.count(index + 1) <= index:
             raise IndexError(f"there is no sequence {index}: an epoch has {self._length}")
         return self._log.get(index)
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        """Of sequences that are known."""
+        return self._log.lengths(start, stop)
 
     def counts(self) -> dict[str, int]:
         return dict(self._counts)

@@ -26,6 +26,7 @@ from activation_server.tokens.sequences import TokenSequence
 FORMAT_VERSION = 1
 
 _ENTRY = struct.Struct("<QIII")
+_ENTRY_FIELDS = np.dtype([("offset", "<u8"), ("length", "<u4"), ("rest", "V8")])
 _CHECKED = struct.Struct("<QQII")
 
 
@@ -62,6 +63,16 @@ class TokenLog:
                     "Delete that folder and start again: it is rebuilt with the same sequences."
                 )
         return sequence
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        """From the index alone, in which each offset confirms the length before it."""
+        with self._explained():
+            data = os.pread(self._index.fileno(), (stop - start) * _ENTRY.size, start * _ENTRY.size)
+        entries = np.frombuffer(data.ljust((stop - start) * _ENTRY.size, b"\0"), _ENTRY_FIELDS)
+        for doubtful in np.flatnonzero(np.diff(entries["offset"]) != entries["length"][:-1]).tolist():
+            self.get(start + doubtful), self.get(start + doubtful + 1)  # One of them raises.
+        self.get(stop - 1)
+        return entries["length"].astype(np.int32)
 
     def append(self, sequences: list[tuple[int, TokenSequence]]) -> None:
         blobs, entries, offset = [], [], self._tokens

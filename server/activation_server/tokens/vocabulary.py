@@ -1,5 +1,6 @@
 """The one vocabulary that all the models share, and its special ids."""
 
+import functools
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -63,14 +64,21 @@ class Vocabulary:
             return "".join(self.pieces(ids))
         return self._tokenizer.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False)
 
+    @functools.cached_property
+    def _pieces(self) -> dict[int, str]:
+        """Those met so far. A recording asks for every token of every sequence."""
+        return {}
+
     def pieces(self, ids: Sequence[int] | np.ndarray) -> list[str]:
         """Each token's own text, or `<id>` for one that has none."""
         if self._tokenizer is None:
             return [f"<{token}>" for token in ids]
         # SentencePiece drops the space that opens a text, so each token is decoded behind another.
-        lead = self._encode(["a"])[0].tolist()
+        lead, tokens = self._encode(["a"])[0].tolist(), np.asarray(ids).tolist()
         skip = len(self.decode(lead))
-        return [self.decode([*lead, token])[skip:] or f"<{token}>" for token in np.asarray(ids).tolist()]
+        for token in set(tokens) - self._pieces.keys():
+            self._pieces[token] = self.decode([*lead, token])[skip:] or f"<{token}>"
+        return [self._pieces[token] for token in tokens]
 
     def encode_text(self, text: str) -> np.ndarray:
         try:
