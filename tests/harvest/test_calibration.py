@@ -62,8 +62,8 @@ def test_the_statistics_describe_the_rows_that_are_served(settings):
     acts = read_rows(stream)[2].float()
 
     assert acts.norm(dim=-1).mean(0).tolist() == pytest.approx([math.sqrt(tiny.D_MODEL)] * 2, rel=1e-3)
-    np.testing.assert_allclose(stream.description.mean, acts.mean(0), atol=2e-3)
-    np.testing.assert_allclose(stream.description.std, acts.std(0, correction=0), atol=2e-3)
+    np.testing.assert_allclose(stream.description.mean, acts.mean(0).flatten(), atol=2e-3)
+    np.testing.assert_allclose(stream.description.std, acts.std(0, correction=0).flatten(), atol=2e-3)
 
 
 def test_position_zero_enters_no_factor(settings, tmp_path):

@@ -39,12 +39,12 @@ def tls_flags(folder):
 
 
 def serve_once_a_file_exists(arguments):
+    from activation_server import startup
     from activation_server.__main__ import main
-    from activation_server.commands import serve
 
     gate, *argv = arguments
-    set_up_live = serve.set_up_live
-    serve.set_up_live = lambda *given: eventually(Path(gate).exists) and set_up_live(*given)
+    set_up_live = startup.set_up_live
+    startup.set_up_live = lambda *given: eventually(Path(gate).exists) and set_up_live(*given)
     main(argv)
 
 

@@ -139,7 +139,7 @@ def test_continuing_keeps_the_recorded_factors_and_config_when_the_estimate_and_
     [
         ({"seed": 50}, (), "seed was 49 and is now 50"),
         ({"normalize": "none"}, (), r"factors was .* and is now \[1.0, 1.0\]"),
-        ({}, ("--max-shard-bytes", "1MiB"), "--max-shard-bytes was 6400 and is now 1048576"),
+        ({}, ("--max-shard-bytes", "1MiB"), "--max-file-bytes was 6400 and is now 1048576"),
         ({}, ("--max-shard-bytes", 127), "less than one row of 128 bytes"),
         ({}, ("--rows", 463), "already holds 464 rows"),
         ({"epochs": "forever"}, (), "would never end"),

@@ -1,5 +1,6 @@
 """How shards are run and reached. None of it changes the stream."""
 
+import argparse
 import ipaddress
 import re
 import socket
@@ -51,3 +52,13 @@ class ClusterOptions:
         template = self.advertise or (":{port}" if is_with_front else "{ip}:{port}")
         ip = f"[{node}]" if ":" in node else node
         return template.format(ip=ip, hostname=socket.gethostname(), port=port, shard=shard)
+
+
+def cluster_options(arguments: argparse.Namespace, shards: int) -> ClusterOptions:
+    """Refuses a flag that would have no effect."""
+    options = ClusterOptions(**{key: getattr(arguments, key) for key in vars(ClusterOptions())})
+    if shards == 1 and (given := [key for key, value in vars(options).items() if value is not None]):
+        flag = "--" + given[0].replace("_", "-")
+        raise InputError(f"{flag} goes with --shards 2 or more. One shard runs in this process, without Ray.")
+    options.check(shards)
+    return options

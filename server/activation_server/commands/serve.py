@@ -9,9 +9,9 @@ from pydantic import ByteSize
 from activation_client.stream.endpoint import read_token
 from activation_server import startup
 from activation_server.cluster.front import Front
-from activation_server.cluster.options import ClusterOptions
+from activation_server.cluster.options import ClusterOptions, cluster_options
 from activation_server.cluster.supervisor import Supervisor, start_for_recorder
-from activation_server.commands.settings import cluster_options, config_from, flag, given_keys
+from activation_server.commands.settings import config_from, flag, given_keys
 from activation_server.config import Config
 from activation_server.config.loading import validate
 from activation_server.errors import InputError

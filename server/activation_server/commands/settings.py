@@ -5,10 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any, get_origin
 
-from activation_server.cluster.options import ClusterOptions
 from activation_server.config import Config
 from activation_server.config.loading import read_file, validate
-from activation_server.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -57,15 +55,6 @@ def config_from(arguments: argparse.Namespace) -> Config:
 
     log.info("No config and no --data, so this is the demo: Python's own documentation and source, repeated.")
     return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | flags)
-
-
-def cluster_options(arguments: argparse.Namespace, shards: int) -> ClusterOptions:
-    """Refuses a flag that would have no effect."""
-    options = ClusterOptions(**{key: getattr(arguments, key) for key in vars(ClusterOptions())})
-    if shards == 1 and (given := [key for key, value in vars(options).items() if value is not None]):
-        raise InputError(f"{flag(given[0])} goes with --shards 2 or more. One shard runs in this process, without Ray.")
-    options.check(shards)
-    return options
 
 
 def flag(key: str) -> str:

@@ -75,7 +75,7 @@ class Reshuffle:
         for page in range(first, stop):
             repeat, place = divmod(page, n_files)
             if order is None or not place:
-                order = permutation(derive_key(self._key, "files", repeat), n_files)
+                order = permutation(derive_key(self._key, "shards", repeat), n_files)
             yield page, [int(order[(place + part) % n_files]) for part in range(self._mix)]
         yield stop, []
 
