@@ -124,19 +124,17 @@ def test_two_ranks_under_torchrun_continue_a_lone_run_and_only_one_logs(serve, t
         assert words in first and words not in second
 
 
-def test_a_replay_trains_the_same_weights_and_a_live_server_lends_it_text(serve, launch, train, settings, tmp_path):
+def test_a_replay_trains_the_same_weights_and_shows_the_same_text(serve, launch, train, settings, tmp_path):
     live = serve()
     succeeds(launch("record", write_config(tmp_path / "record.toml", settings), "--out", tmp_path / "recording"))
     replay = launch("serve", "--replay", tmp_path / "recording", "--port", 0)
-    from_live, without_text = train(live.address, "live"), train(replay.address, "replay")
+    from_live, replayed = train(live.address, "live"), train(replay.address, "replay")
     succeeds(from_live)
-    succeeds(without_text)
-    with_text = succeeds(train(replay.address, "replay", "--text-from", live.address))
+    succeeds(replayed)
     other_text = train(replay.address, "replay", "--text-from", serve(seed=1).address)
 
     torch.testing.assert_close(weights_in(tmp_path / "replay"), weights_in(tmp_path / "live"), rtol=0, atol=0)
-    assert "--text-from" in without_text.stdout and "[[" not in without_text.stdout
-    assert with_text.stdout == from_live.stdout and "[[" in with_text.stdout
+    assert replayed.stdout == from_live.stdout and "[[" in replayed.stdout
     assert other_text.wait() == 1 and "seed" in other_text.stderr and "[[" not in other_text.stdout
 
 

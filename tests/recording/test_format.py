@@ -118,13 +118,14 @@ def test_verify_names_each_missing_cut_and_altered_shard(launch, recording, made
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=2), "format 2, and this version reads 1"),
+        (lambda m: m.update(format=3), "format 3, and this version reads 1 to 2"),
         (lambda m: m.pop("factors"), "'factors' is missing"),
         (lambda m: m["factors"].pop(), "2 sites, and the factors"),
         (lambda m: m.update(factors=[1.0, float("nan")]), "factors"),
         (lambda m: m.update(complete="false"), "complete is 'false'"),
         (lambda m: m.update(sites=None), "damaged"),
-        (lambda m: m.update(d_model=16), "mean and std"),
+        (lambda m: m.update(d_model=16), "not every site's width"),
+        (lambda m: m["mean"][0].pop(), "mean and std"),
         (lambda m: m["train"].pop(), "rows is 464, and its files hold 450"),
         (lambda m: m["train"].pop(3), "out of order"),
         (lambda m: m["train"][0].update(file="../train-000000.safetensors"), "out of order"),

@@ -51,8 +51,7 @@ def test_replay_in_a_new_process_is_the_live_stream_and_states_load_both_ways(se
     with BufferClient(live, split="validation") as ours, BufferClient(replay, split="validation") as theirs:
         assert rows_of(batches(ours, 5)) == rows_of(batches(theirs))
         assert ours.info.to_json() == theirs.info.to_json()
-        with pytest.raises(ServerError, match="Ask a live server"):
-            theirs.sequence(0)
+        assert ours.sequence(3) == theirs.sequence(3)
 
 
 def test_a_state_in_a_later_epoch_survives_a_restart_and_the_recordings_end_leads_on_live(

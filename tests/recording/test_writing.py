@@ -94,7 +94,7 @@ def test_kill_9_and_a_rerun_end_with_the_bytes_of_an_unbroken_run(launch, settin
         Recording(folder)
     run_record(settings, folder, "--rows", rows)
     assert contents(folder) == contents(run_record(settings, tmp_path / "unbroken", "--rows", rows, *SHARDS_OF_50))
-    assert re.search(r"Expect up to 1,000,000,000 rows and 145\.3 GiB", process.stderr)  # 156 bytes a row.
+    assert re.search(r"Expect up to 1,000,000,000 rows and 164\.8 GiB", process.stderr)  # 156 bytes a row.
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
@@ -105,7 +105,7 @@ def test_a_full_disk_is_one_line_and_a_rerun_ends_with_the_same_bytes(launch, se
 
     assert process.wait() == 1 and "Traceback" not in process.stderr
     assert re.search(r"error: .*No space left on device.*run the same command again", process.stderr)
-    assert re.search(r"Expect about 464 rows and 77\.4 KiB", process.stderr) and "Recording:" in process.stderr
+    assert re.search(r"Expect about 464 rows and 87\.8 KiB", process.stderr) and "Recording:" in process.stderr
     assert len(Recording(folder)) == 120
     assert contents(run_record(settings, folder)) == contents(made[1])
 
@@ -186,7 +186,7 @@ def test_a_large_manifest_is_rewritten_less_often(tmp_path, monkeypatch):
 
 def test_a_reader_follows_the_writer_from_any_stored_position(tmp_path):
     stream, destination = Counting(10, 10, step_rows=2), Destination(tmp_path)
-    writer = Writer(destination, destination.claim(), stream.description, 96)
+    writer = Writer(destination, destination.claim(), stream, 96)
     steps = [step.rows for step in stream.read(BEGINNING)]
     for rows in steps[:5]:
         writer.append(rows)

@@ -63,9 +63,9 @@ def test_sites_are_picked_by_name(address, connect):
 
 
 def test_an_older_client_is_told_to_upgrade(address):
-    with channel_to(address) as channel, stream(channel, subscribe()) as (responses, _):
-        with pytest.raises(grpc.RpcError, match=r"differ in width .* Upgrade the client"):
-            next(responses)
+    refused = pytest.raises(grpc.RpcError, match=r"differ in width .* Upgrade the client")
+    with channel_to(address) as channel, stream(channel, subscribe()) as (responses, _), refused:
+        next(responses)
 
 
 def test_an_older_servers_rows_have_no_source_or_role():

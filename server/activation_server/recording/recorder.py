@@ -17,6 +17,7 @@ from activation_server.units import format_bytes
 log = logging.getLogger(__name__)
 
 _SAMPLED_SEQUENCES = 32
+_SEQUENCE_BYTES_PER_ROW = 16
 _WORTH_A_LINE = 1 << 14
 
 
@@ -57,4 +58,4 @@ def estimate_epoch_rows(stream: LiveStream) -> int:
 
 
 def stored_bytes(stream: Stream, rows: int) -> int:
-    return rows * (stream.description.layout.row_bytes + LABELS.itemsize)
+    return rows * (stream.description.layout.row_bytes + LABELS.itemsize + _SEQUENCE_BYTES_PER_ROW)
