@@ -173,7 +173,7 @@ def test_bos_and_pad_are_served_where_the_template_marks_turns_with_them(tmp_pat
 
 
 def test_a_source_of_only_rejected_conversations_says_why(tmp_path, chat, corpus_of):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"conversations": [{"from": "human", "value": "hi"}]}])
+    path = write_jsonl(tmp_path / "a.jsonl", [{"conversations": [{"who": "human", "said": "hi"}]}])
     with pytest.raises(InputError, match=r"no tokens to serve.*'role' and 'content'"):
         corpus_of(path, models=[chat])
 

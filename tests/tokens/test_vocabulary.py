@@ -27,7 +27,7 @@ def test_a_template_that_writes_bos_gives_one(base, chat, vocabulary_of):
 
 def test_chat_model_chooses_the_template(tmp_path, base, chat, vocabulary_of):
     other = save_weightless(tmp_path, byte_tokenizer(chat_template="{{ messages[0].content }}!"))
-    assert vocabulary_of(chat, other).encode_conversation(HELLO).tolist() == [BOS, *ids_of("hi!")]
+    assert vocabulary_of(chat, other).encode_conversation(HELLO).tolist() == ids_of("hi!")
     assert len(vocabulary_of(chat, other, chat_model=0).encode_conversation(HELLO)) == len("[user]hi") + 2
     with pytest.raises(InputError, match="has no chat template"):
         vocabulary_of(base, chat, chat_model=0)
@@ -35,7 +35,7 @@ def test_chat_model_chooses_the_template(tmp_path, base, chat, vocabulary_of):
 
 def test_a_template_does_not_see_todays_date(tmp_path, vocabulary_of):
     model = save_weightless(tmp_path, byte_tokenizer(chat_template="{{ strftime_now('%d %b %Y') }}"))
-    assert vocabulary_of(model).encode_conversation(HELLO).tolist() == [BOS, *ids_of("26 Jul 2024")]
+    assert vocabulary_of(model).encode_conversation(HELLO).tolist() == ids_of("26 Jul 2024")
 
 
 @pytest.mark.parametrize(

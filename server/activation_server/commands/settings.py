@@ -23,6 +23,7 @@ _METAVARS = {
     "hook_point": "HOOK",
     "data": "PATH",
     "drop_token_ids": "ID",
+    "chat_template": "FILE",
     "state_dir": "DIR",
     "prompt_cache": "DIR",
 }

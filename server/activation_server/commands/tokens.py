@@ -1,9 +1,11 @@
 """`activation-server tokens`: what the data gives, without loading any weights."""
 
 import argparse
+import functools
+import itertools
 import json
+import operator
 import sys
-from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -16,14 +18,24 @@ from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import resolve_checkpoints
 from activation_server.tokens.corpus import open_corpus
 from activation_server.tokens.mixing import shares
+from activation_server.tokens.roles import ROLES, TEMPLATE_ROLE
 from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
 from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
 
 _SAMPLE_TOKENS = 64
+_LOW_FILL = 0.5
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report_tokens(config_from(arguments), arguments.out, arguments.min_count, arguments.max_sequences)
+    from activation_server.harvest.plan import plan_harvest  # It imports torch.
+
+    config = config_from(arguments)
+    # The data may well be checked on a machine without the config's GPUs.
+    models = [model.model_copy(update={"device": None}) for model in config.models]
+    on_cpu = config.model_copy(update={"models": models, "device": "cpu"})
+    plan_harvest(on_cpu, resolve_checkpoints(on_cpu))
+    report_tokens(config, arguments.out, arguments.min_count, arguments.max_sequences)
 
 
 def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int | None) -> None:
@@ -32,9 +44,9 @@ def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int 
         raise InputError(f"the counts cannot be saved as {str(out)!r}. Name a file in a folder that exists.")
     vocabulary = load_vocabulary(config, resolve_checkpoints(config))
     frequencies = np.zeros(vocabulary.size, dtype=np.int64)
-    kept: Counter[str] = Counter()
-    samples: dict[str, TokenSequence] = {}
-    counts: Counter[str] = Counter()
+    kept = np.zeros((len(config.data), len(ROLES)), dtype=np.int64)
+    samples: dict[int, TokenSequence] = {}
+    tallies = []
     lengths = []
     for shard in range(config.shards):
         read = 0
@@ -47,21 +59,25 @@ def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int 
                 served = sequence.ids[sequence.keep]
                 np.add.at(frequencies, served, 1)
                 if len(served):
-                    kept[sequence.source] += len(served)
-                    samples.setdefault(sequence.source, sequence)
+                    source, roles = sequence.source_index, np.asarray(sequence.roles)
+                    kept[source] += np.bincount(roles[sequence.keep], minlength=len(ROLES))
+                    samples[source] = max(
+                        samples.get(source, sequence), sequence, key=lambda each: _merit(config, each)
+                    )
                 read += 1
                 progress.update()
-            counts.update(corpus.counts())
+            tallies.append(corpus.train.tallies())
         lengths.append(read)
 
-    print(f"{sum(lengths):,} sequences, {kept.total():,} tokens served")
+    print(f"{sum(lengths):,} sequences, {kept.sum():,} tokens served")
     _print_mix(config, kept)
+    _print_fill(config, int(kept.sum()), sum(lengths))
     print("\nSamples")
-    for path, sequence in samples.items():
-        _show(f"  {path!r}: {vocabulary.decode(sequence.ids[:_SAMPLE_TOKENS])!r}")
+    for _, sequence in sorted(samples.items()):
+        _print_sample(vocabulary, sequence)
     print("\nLeft out" + (" (in all the data read so far, which may be more)" if max_sequences in lengths else ""))
-    for cause, count in sorted(counts.items()):
-        print(f"  {cause}: {count:,}")
+    for table, parts in zip(config.data, zip(*tallies, strict=True), strict=True):
+        _print_tally(table.path, functools.reduce(operator.add, parts))
     saved = _save(out, vocabulary, frequencies, min_count)
     _show(f"\nSaved the counts of {saved:,} ids, each served at least {min_count:,} times, to {str(out)!r}")
 
@@ -72,13 +88,56 @@ def _show(line: str) -> None:
     print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _print_mix(config: Config, kept: Counter[str]) -> None:
-    asked: dict[str, float] = {}  # Tables that share a path are one line, as a sequence names only the path.
-    for source, share in zip(config.data, shares([source.weight for source in config.data]), strict=True):
-        asked[source.path] = asked.get(source.path, 0) + share
+def _print_mix(config: Config, kept: np.ndarray) -> None:
     print("\nMix")
-    for path, share in asked.items():
-        _show(f"  {path!r}: {kept[path] / max(1, kept.total()):.1%} (asked {share:.1%}), {kept[path]:,} tokens")
+    for source, share, roles in zip(config.data, shares([each.weight for each in config.data]), kept, strict=True):
+        _show(f"  {source.path!r}: {roles.sum() / max(1, kept.sum()):.1%} (asked {share:.1%}), {roles.sum():,} tokens")
+        print(f"    {_role_shares(roles)}")
+    print(f"\nRoles\n  {_role_shares(kept.sum(axis=0))}")
+
+
+def _role_shares(counts: np.ndarray) -> str:
+    return ", ".join(f"{role} {count / counts.sum():.1%}" for role, count in zip(ROLES, counts, strict=True) if count)
+
+
+def _print_fill(config: Config, rows: int, sequences: int) -> None:
+    fill = rows / max(1, sequences) / config.rows_per_sequence
+    print(
+        f"\nBuffer\n  {fill:.1%} full: {rows / max(1, sequences):,.1f} of {config.rows_per_sequence:,} rows a sequence"
+    )
+    if fill < _LOW_FILL:
+        print("  So batches are less well mixed than buffer_mult says. If sequences are short, set packing = true.")
+
+
+def _is_conversation(sequence: TokenSequence) -> bool:
+    return any(ROLES[role] not in ("text", "unknown") for role in np.unique(np.asarray(sequence.roles)))
+
+
+def _merit(config: Config, sequence: TokenSequence) -> tuple[bool, bool]:
+    """The best sample is a whole conversation: a user speaks in it, and it ends before `seq_len`."""
+    roles = np.asarray(sequence.roles)
+    has_user = ROLES.index("user") in roles
+    opens = has_user and len(roles) > 1 and roles[1] == TEMPLATE_ROLE
+    return has_user, bool(opens and len(roles) < config.seq_len)
+
+
+def _print_sample(vocabulary: Vocabulary, sequence: TokenSequence) -> None:
+    if not _is_conversation(sequence):
+        _show(f"  {sequence.source!r}: {vocabulary.decode(sequence.ids[:_SAMPLE_TOKENS])!r}")
+        return
+    _show(f"  {sequence.source!r}:")
+    tokens = zip(np.asarray(sequence.roles).tolist(), sequence.ids.tolist(), strict=True)
+    for role, run in itertools.groupby(tokens, operator.itemgetter(0)):
+        _show(f"    {ROLES[role]:<9}  {vocabulary.decode([token for _, token in run], is_conversation=True)!r}")
+
+
+def _print_tally(path: str, tally: Tally) -> None:
+    _show(f"  {path!r}" + ("" if tally.counts else ": nothing"))
+    for cause, count in sorted(tally.counts.items()):
+        share = tally.share(cause)
+        print(f"    {cause}: {count:,}" + ("" if share is None else f" ({share:.1%} of its {cause.split('_')[0]})"))
+        if (share or 0) >= LARGE_SHARE and cause in REMEDIES:
+            print(f"      {REMEDIES[cause]}")
 
 
 def _save(out: Path, vocabulary: Vocabulary, frequencies: np.ndarray, min_count: int) -> int:

@@ -23,6 +23,7 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
+Role = Literal["text", "template", "system", "user", "assistant", "tool", "unknown"]
 Format = Literal["text", "json", "csv", "parquet", "arrow"]
 
 
@@ -40,6 +41,12 @@ class Source(Table):
 
     read_as: Literal["0.1", "0.2"] | None = None
     """Which release's reading of this source to use, where the two differ."""
+    roles: Annotated[list[Role], Field(min_length=1)] | None = None
+    """Serve only these roles' tokens. The models still see the whole conversation."""
+    truncate: bool = False
+    """Drop what does not fit seq_len, instead of continuing in further sequences."""
+    concatenate: bool = True
+    """If false, each text document starts a sequence of its own."""
 
     split: Name | None = None
     """The split to train on. By default, 'train'."""
@@ -157,6 +164,10 @@ class Config(Table):
     """Rows in the validation split."""
     chat_model: Whole | None = None
     """Which of the models, counting from 0, lends its chat template. By default, the last that has one."""
+    chat_template: Path | None = None
+    """A Jinja file to use instead of chat_model's template."""
+    tokenizer_model: Whole | None = None
+    """Which of the models lends its tokenizer. By default, the first for text and chat_model for conversations."""
 
     device: Name | None = None
     """Where the models run. By default, the GPU if there is one."""
@@ -203,8 +214,9 @@ class Config(Table):
             raise ValueError(f"hook_point names a hook twice: {self.hook_point}")
         if isinstance(self.normalize, list) and len(self.normalize) != self.n_sites:
             raise ValueError(f"normalize lists {len(self.normalize)} factors, but there are {self.n_sites} sites")
-        if self.chat_model is not None and self.chat_model >= len(self.models):
-            raise ValueError(f"chat_model = {self.chat_model}, but the models are 0 to {len(self.models) - 1}")
+        for key in ("chat_model", "tokenizer_model"):
+            if (getattr(self, key) or 0) >= len(self.models):
+                raise ValueError(f"{key} = {getattr(self, key)}, but the models are 0 to {len(self.models) - 1}")
         return self
 
     @property

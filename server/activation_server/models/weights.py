@@ -1,6 +1,7 @@
 """Loads a checkpoint's weights and adapters, and refuses any that would be left at random values."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -14,6 +15,9 @@ from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.weight_files import unmapped_adapters, unmapped_models
 
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_EMBEDDING = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings)\.((base_layer\.|modules_to_save\.)?weight|lora_embedding_A)$"
+)
 
 
 def empty_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype) -> Any:
@@ -74,16 +78,29 @@ def is_plain_lora(checkpoint: Checkpoint) -> bool:
     return settings.peft_type == "LORA" and settings.init_lora_weights in _PLAIN_INITS
 
 
+def adapter_embeddings(checkpoint: Checkpoint) -> int | None:
+    """How many tokens its adapter has embeddings for, if it saved any. A fine-tune that adds tokens resizes them."""
+    from peft import load_peft_weights
+
+    with _adapter(checkpoint) as folder:
+        for name, weight in load_peft_weights(folder, device="cpu").items():
+            if _EMBEDDING.search(name):
+                return weight.shape[name.endswith("lora_embedding_A")]
+    return None
+
+
 def add_adapter(model: Any, checkpoint: Checkpoint, name: str) -> Any:
     """Returns the `PeftModel` around `model`, which is changed in place and may already be one."""
     from peft import PeftModel
 
-    settings = _adapter_settings(checkpoint)
+    settings, embeddings = _adapter_settings(checkpoint), adapter_embeddings(checkpoint)
     with _adapter(checkpoint) as folder, warnings.catch_warnings(), _quiet_transformers():
         warnings.simplefilter("ignore")  # Missing weights are checked below.
         if isinstance(model, PeftModel):
             model.add_adapter(name, settings)
         else:
+            if embeddings not in (None, model.get_input_embeddings().weight.shape[0]):
+                model.resize_token_embeddings(embeddings, mean_resizing=False)
             model = PeftModel(model, settings, adapter_name=name)
         if missing := model.load_adapter(folder, name, torch_device="cpu").missing_keys:
             raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")

@@ -11,9 +11,10 @@ from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.prompts.cache import Prompt, PromptCache
 from activation_server.stream.live import LiveStream
+from activation_server.tokens.sources.conversations import Conversation, read_conversation
 
 Given = str | list[dict[str, str]] | np.ndarray
-"""Text and conversations get one BOS. Token ids run as they are."""
+"""Text gets one BOS, and a conversation exactly its template's ids. Token ids run as they are."""
 RunOnModels = Callable[[Callable[[], torch.Tensor]], torch.Tensor]
 """Runs a job on the models' thread, so that the harvest waits only for that job."""
 
@@ -50,13 +51,16 @@ class LocalPrompter:
     def _encode(self, given: Given) -> Prompt:
         if isinstance(given, np.ndarray):
             text, ids = None, given
+        elif isinstance(given, str):
+            text, ids = given, self._vocabulary.encode_text(given)
         else:
-            text = given if isinstance(given, str) else self._vocabulary.render(given)
-            ids = self._vocabulary.encode_text(text)
+            text = self._vocabulary.template().render(read_conversation(given, {}) or Conversation([]))
+            ids = self._vocabulary.encode_rendered(text)
         if not 1 <= len(ids) <= self._seq_len:
             raise InputError(f"The prompt has {len(ids):,} tokens, and must have 1 to seq_len = {self._seq_len}.")
         if ids.max() >= self._vocabulary.size:
             raise InputError(
                 f"The prompt has id {ids.max()}, but the models' ids are 0 to {self._vocabulary.size - 1}."
             )
-        return Prompt(self._vocabulary.decode(ids) if text is None else text, ids, self._vocabulary.pieces(ids))
+        pieces = self._vocabulary.pieces(ids, is_conversation=isinstance(given, list))
+        return Prompt(self._vocabulary.decode(ids) if text is None else text, ids, pieces)

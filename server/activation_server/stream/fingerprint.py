@@ -1,6 +1,7 @@
 """The named fields that decide a stream's rows and values, and how two sets of them are compared."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,4 +40,19 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> str:
         for name in sorted(old.keys() | new.keys())
         if old.get(name) != new.get(name)
     ]
-    return f"{'; '.join(changes)}.{revisions.advice(old, new)}" if changes else ""
+    return f"{'; '.join(changes)}.{revisions.advice(old, new)}{_reading_advice(old, new)}" if changes else ""
+
+
+def _reading_advice(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """A source has a `read_as` field only while it is read otherwise than release 0.1 read it."""
+    sentences = []
+    for name in sorted(old.keys() ^ new.keys()):
+        if field := re.fullmatch(r"data\[(\d+)\]\.read_as", name):
+            table = f"[[data]] table number {int(field[1]) + 1}"
+            if f"data[{field[1]}].content" in old.keys() & new.keys():
+                release = "0.1" if name in new else "0.2"
+                sentences.append(
+                    f" Release 0.2 corrects how {table} is read. To go on with the reading of release {release}, "
+                    f'set read_as = "{release}" in that table, and start again.'
+                )
+    return "".join(sentences)

@@ -15,9 +15,10 @@ from activation_server.storage import outages
 from activation_server.storage.digests import digest_json
 from activation_server.storage.hub_client import HUB
 from activation_server.storage.hub_notes import Note
+from activation_server.tokens import corrections
 from activation_server.tokens.mixing import Mixer, SourceReader, order_key, shares
 from activation_server.tokens.read_ahead import LoggedSequences
-from activation_server.tokens.sequencer import Sequencer
+from activation_server.tokens.sequencer import SOLE_ROLES, Sequencer
 from activation_server.tokens.sequences import Sequences
 from activation_server.tokens.sources.documents import Documents, ShardDocuments, Turn
 from activation_server.tokens.sources.hub import HubFiles
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 TOKEN_ORDER_VERSION = 1
 """Raise it with any change to which sequences a config gives, their order, or their masks."""
 
-_READING_KEYS = {"repeat", "column", "streaming", "separator", "sample_by"}
+_READING_KEYS = {"repeat", "column", "streaming", "separator", "sample_by", "truncate", "concatenate"}
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,22 @@ class Corpus:
 def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpus:
     _check(config, vocabulary)
     turn = Turn(shard, config.shards)
-    sequencers = [Sequencer(config, vocabulary, source) for source in config.data]
     training = [open_remembering(source, config.state_dir) for source in config.data]
     own_splits = {
         index: open_remembering(source, config.state_dir, validation=True)
         for index, source in enumerate(config.data)
         if source.validation_split and config.validation_rows
     }
+    sequencers, sole_roles = [], []
+    for index, source in enumerate(config.data):
+        splits = [training[index], *([own_splits[index]] if index in own_splits else [])]
+        surveys = [corrections.survey(config, vocabulary, source, documents) for documents in splits]
+        corrections.check_keys(source, surveys[0])
+        corrected = corrections.is_corrected(source, splits, surveys)
+        for documents in splits:
+            documents.corrects_records = corrected
+        sequencers.append(Sequencer(config, vocabulary, source, index, corrected))
+        sole_roles.append(SOLE_ROLES.get(surveys[0].kinds[0]) if len(surveys[0].kinds) == 1 else None)
     fingerprint = _fingerprint(config, vocabulary, training, own_splits)
 
     mix = shares([source.weight for source in config.data])
@@ -82,7 +92,7 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
             for index, documents in enumerate(training)
         ]
         name = digest_json(fingerprint) + (f"-{shard}" if config.shards > 1 else "")
-        log = TokenLog(config.state_dir / "tokens" / name, [source.path for source in config.data])
+        log = TokenLog(config.state_dir / "tokens" / name, [source.path for source in config.data], sole_roles)
         logger.info("Token log: %r, with %d sequences so far.", str(log.folder), log.length)
         train = LoggedSequences(Mixer(readers), log, config.seq_len)
         try:
@@ -124,13 +134,17 @@ def _fingerprint(
         "token_order_version": TOKEN_ORDER_VERSION,
         **vocabulary.fingerprint(),
         **config.model_dump(include={"seq_len", "seed", "skip_positions", "validation_rows"}),
-        **config.model_dump(include={"shards"}, exclude_defaults=True),
+        **config.model_dump(include={"shards", "tokenizer_model"}, exclude_defaults=True),
         "drop_token_ids": sorted(set(config.drop_token_ids)),
     }
     for index, source in enumerate(config.data):
         # Defaults are left out, so that a key added in a later release does not void saved positions.
         own = {"content": training[index].identity, "weight": source.weight}
         own |= source.model_dump(include=_READING_KEYS, exclude_defaults=True)
+        if source.roles:
+            own["roles"] = sorted(set(source.roles))
+        if training[index].corrects_records:
+            own |= {"read_as": "0.2", "tokenizers": vocabulary.corrected_digest}
         if index in own_splits:
             own["validation_content"] = own_splits[index].identity
         fields |= {f"data[{index}].{name}": value for name, value in own.items()}

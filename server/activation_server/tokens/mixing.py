@@ -1,5 +1,6 @@
 """Draws sequences from each source in turn, by weight. Its whole state is a small JSON value."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,9 @@ from activation_server.randomness import derive_key, permutation
 from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.sources.documents import START, Bookmark, Document, Documents
+from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
+
+logger = logging.getLogger(__name__)
 
 # A bundle is the documents that are tokenized in one call, and whose sequences are shuffled together.
 # Changing either bound changes the order.
@@ -55,6 +59,8 @@ class SourceReader:
         self.source = sequencer.source
         self.counts: Counter[str] = Counter()
         self.kept = 0
+        self._read_documents: int | None = 0
+        self._unreported = ["documents_rejected_by_template", "documents_shortened_by_template"]
         self._documents, self._sequencer, self._held_out = documents, sequencer, held_out
         self._seed, self._index = seed, index
         self._mark = _Mark()
@@ -69,12 +75,17 @@ class SourceReader:
             "kept": self.kept,
             "kept_before_lap": self._kept_before_lap,
             "counts": dict(self.counts),
+            "documents": self._read_documents,
         }
+
+    def tally(self) -> Tally:
+        return Tally(self._read_documents, self.kept, +self.counts)
 
     def restore(self, state: dict[str, Any]) -> None:
         self._mark = _Mark(**{**state["mark"], "cursor": tuple(state["mark"]["cursor"])})
         self._taken, self.kept, self._kept_before_lap = state["taken"], state["kept"], state["kept_before_lap"]
-        self.counts = Counter(state["counts"])
+        self.counts, self._read_documents = Counter(state["counts"]), state.get("documents")
+        self._sequencer.has_accepted |= self.kept > 0
         self._segments = self._read(resumed=self._taken > 0)
 
     def next(self) -> TokenSequence | None:
@@ -93,6 +104,7 @@ class SourceReader:
                 # The bundle that a saved state was in the middle of is divided again, but was counted before.
                 segments, following = self._divide_bundle(documents, Counter() if resumed else self.counts)
                 resumed = False
+                self._report_shares()
                 order = permutation(derive_key(key, "bundle", self._mark.bundle), len(segments))
                 for place in order[self._taken :].tolist():
                     self._taken += 1
@@ -106,6 +118,15 @@ class SourceReader:
                 return
             self._mark, self._taken, self._kept_before_lap = _Mark(self._mark.lap + 1), 0, self.kept
 
+    def _report_shares(self) -> None:
+        tally = self.tally()
+        for cause in [cause for cause in self._unreported if (tally.share(cause) or 0) >= LARGE_SHARE]:
+            self._unreported.remove(cause)
+            logger.warning(
+                "%s: %s is %.0f%% of the %d documents read so far. %s",
+                *(self.source.label, cause, 100 * (tally.share(cause) or 0), tally.documents, REMEDIES[cause]),
+            )
+
     def _divide_bundle(
         self, documents: Iterator[tuple[Document, Bookmark]], counts: Counter[str]
     ) -> tuple[list[Segment], _Mark | None]:
@@ -113,6 +134,8 @@ class SourceReader:
         tail = np.array(self._mark.tail, dtype=np.int32)
         bundle, size = [], 0
         for document, cursor in documents:
+            if counts is self.counts and self._read_documents is not None:
+                self._read_documents += 1
             if document.value is None:
                 counts["documents_empty"] += 1
             elif self._held_out and document.digest() in self._held_out:
@@ -135,22 +158,21 @@ class Mixer:
         self._shares = shares([reader.source.weight for reader in readers])
         self.ended_by: int | None = None
 
-    def next(self) -> tuple[int, TokenSequence] | None:
-        """The next sequence with its source's number, or None at the end of the epoch."""
+    def next(self) -> TokenSequence | None:
+        """The next sequence, or None at the end of the epoch."""
         index = furthest_behind([reader.kept for reader in self._readers], self._shares)
         sequence = self._readers[index].next()
         if sequence is None:
             self.ended_by = index
-            return None
-        return index, sequence
+        return sequence
 
     @property
     def ending(self) -> str:
         """Names the source that ended the epoch."""
         return "" if self.ended_by is None else self._readers[self.ended_by].source.label
 
-    def counts(self) -> Counter[str]:
-        return sum((reader.counts for reader in self._readers), Counter())
+    def tallies(self) -> list[Tally]:
+        return [reader.tally() for reader in self._readers]
 
     def state(self) -> dict[str, Any]:
         return {"lanes": [reader.state() for reader in self._readers], "ended_by": self.ended_by}

@@ -3,12 +3,14 @@
 import atexit
 import logging
 import threading
+from collections import Counter
 from concurrent.futures import Future
 
 from activation_server.errors import InputError
 from activation_server.storage import outages
 from activation_server.tokens.mixing import Mixer
 from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.tally import Tally
 from activation_server.tokens.token_log import TokenLog
 
 logger = logging.getLogger(__name__)
@@ -73,7 +75,10 @@ class LoggedSequences:
         return self._log.get(index)
 
     def counts(self) -> dict[str, int]:
-        return dict(self._counts)
+        return dict(sum((tally.counts for tally in self._tallies), Counter()))
+
+    def tallies(self) -> list[Tally]:
+        return self._tallies
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -113,10 +118,10 @@ class LoggedSequences:
                 self._publish(None)
 
     def _step(self) -> None:
-        sequences: list[tuple[int, TokenSequence]] = []
+        sequences: list[TokenSequence] = []
         try:
-            while len(sequences) < self._ahead // _STEPS_AHEAD and (entry := self._mixer.next()):
-                sequences.append(entry)
+            while len(sequences) < self._ahead // _STEPS_AHEAD and (sequence := self._mixer.next()):
+                sequences.append(sequence)
         finally:  # What came before a fault in the data is still served.
             self._log.append(sequences)
         self._log.commit(self._mixer.state())
@@ -124,7 +129,7 @@ class LoggedSequences:
     def _publish(self, failure: BaseException | None) -> None:
         with self._changed:
             self._length, self._failure = self._log.length, failure
-            self._counts = self._mixer.counts()
+            self._tallies = self._mixer.tallies()
             self._ended = failure is None and self._mixer.ended_by is not None
             self._wake()
         if self._ended:

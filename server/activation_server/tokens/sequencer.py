@@ -2,33 +2,47 @@
 
 import logging
 from collections import Counter
-from typing import Literal, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
+from activation_server.tokens.chat_template import Rendering
+from activation_server.tokens.roles import ROLES, TEMPLATE_ROLE, TEXT_ROLE, UNKNOWN_ROLE
 from activation_server.tokens.sequences import TokenSequence
-from activation_server.tokens.sources.documents import MAX_CHARACTERS, Document, too_long
+from activation_server.tokens.sources.documents import ATTENTION_COLUMN, MAX_CHARACTERS, Document, Kind, too_long
 from activation_server.tokens.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 NO_IDS = np.zeros(0, dtype=np.int32)
+SOLE_ROLES = {"text": TEXT_ROLE, "tokens": UNKNOWN_ROLE}
+"""Of the kinds of document whose tokens all have one."""
+_LONG_RUN = 4  # Of one special id at a row's end. Changing it changes which sources are corrected.
+_HOPELESS_REJECTIONS = 1000
 
 
 class Segment(NamedTuple):
     """A sequence that has no mask yet."""
 
     ids: np.ndarray
-    kind: Literal["text", "conversation", "tokens"]
+    kind: Kind
+    roles: np.ndarray | None = None
+    """A conversation's."""
 
 
 class Sequencer:
     """The rules for one source. Whatever they leave out is added to the `counts` that each method is given."""
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, source: Source) -> None:
-        self.source = source
+    def __init__(
+        self, config: Config, vocabulary: Vocabulary, source: Source, index: int = 0, corrected: bool = False
+    ) -> None:
+        """`index` is the source's. Unless `corrected`, the ids are those that release 0.1 gave."""
+        self.source, self.index, self._corrected = source, index, corrected
+        self.has_accepted = False
+        """Some document was not rejected, here or in an earlier run."""
         self.seq_len = config.seq_len
         self.room = config.seq_len - (vocabulary.bos is not None)
         """How many of a document's tokens fit behind BOS."""
@@ -43,37 +57,68 @@ class Sequencer:
         if config.drop_token_ids:
             self._dropped = np.zeros(vocabulary.size, dtype=bool)
             self._dropped[config.drop_token_ids] = True
-        self._first_rejection = ""
-        self._warned_of_bos = False
+        self._hidden_roles = None if source.roles is None else ~np.isin(ROLES, source.roles)
+        self._watches = not corrected and source.read_as is None
+        self._first_rejection, self._rejections = "", 0
+        self._warned: set[str] = set()
 
     def divide(
         self, documents: list[Document], tail: np.ndarray, counts: Counter[str]
     ) -> tuple[list[Segment], np.ndarray]:
         """Packs text behind `tail`. Returns the finished segments, and the text that does not yet fill one."""
         segments: list[Segment] = []
-        texts, conversations = [], []
+        texts, renderings = [], []
         for document in documents:
             if isinstance(document.value, np.ndarray):
+                self.has_accepted = True
                 ids = self.unpad(document, counts)
                 segments += [self.token_segment(ids, number) for number in range(self.count_segments(ids))]
-            elif (text := self._text_of(document, counts)) is None:
                 continue
-            elif isinstance(document.value, str):
+            if self._is_suspect(document):
+                self._watch(document, counts)
+            if (text := self._text_of(document, counts)) is None:
+                continue
+            if isinstance(document.value, str):
                 texts.append(text)
             else:
-                conversations.append(text)
-        for ids in self._vocabulary.encode_batch(conversations):
-            ids = self._vocabulary.with_bos(ids)
-            starts = range(self.seq_len - self.room, len(ids), self.room)
-            segments += [Segment(self._vocabulary.with_bos(ids[at : at + self.room]), "conversation") for at in starts]
+                renderings.append((document, self._label(document, text, counts)))
+        encoded = self._vocabulary.encode_with_roles([rendering for _, rendering in renderings], self._corrected)
+        for (document, _), (ids, roles) in zip(renderings, encoded, strict=True):
+            if not self._is_suspect(document) and not self._opens_as_released(ids):
+                self._watch(document, counts)
+            segments += self._conversation_segments(ids, roles, counts)
 
         parts = [tail]
         for ids in self._vocabulary.encode_batch(texts):
-            if len(ids):
-                parts += [ids, self._separator]
-            else:
+            if not len(ids):
                 counts["documents_empty"] += 1
-        packed, start = np.concatenate(parts), 0
+                continue
+            ids = np.concatenate([ids, self._separator])
+            ids = self._truncated(ids, self.seq_len if ids[0] == self._vocabulary.bos else self.room, counts)
+            if self.source.concatenate:
+                parts.append(ids)
+            else:
+                full, rest = self._fill(ids)
+                segments += full + self.finish(rest)
+        full, rest = self._fill(np.concatenate(parts))
+        return segments + full, rest
+
+    def needs_correction(self, document: Document) -> bool:
+        """Whether release 0.1 gave the record other ids than today's reading does."""
+        vocabulary, today = self._vocabulary, document.as_read(corrected=True)
+        if isinstance(document.value, np.ndarray):
+            return document.padding is None and self._has_long_run(self._without_pad(document.value, False))
+        if today.kind != "conversation" or document.kind != "conversation":
+            return today.kind != document.kind
+        old = new = None
+        with suppress(InputError):
+            old = vocabulary.encode_text(vocabulary.template(False).render(document.conversation)).tolist()
+        with suppress(InputError):
+            new = vocabulary.encode_rendered(vocabulary.template().render(today.conversation)).tolist()
+        return old != new or (new is not None and not self._opens_as_released(np.array(new)))
+
+    def _fill(self, packed: np.ndarray) -> tuple[list[Segment], np.ndarray]:
+        segments, start = [], 0
         while len(packed) - start >= self.seq_len:
             # Text that brings its own BOS to the front of a segment is not given a second.
             end = start + (self.seq_len if packed[start] == self._vocabulary.bos else self.room)
@@ -93,17 +138,26 @@ class Sequencer:
                 f"{document.where} has token id {bad}, but the models' ids are 0 to {self._vocabulary.size - 1}. "
                 "Use data that was tokenized for these models."
             )
-        ids = row.astype(np.int32)
-        if len(ids) and self._vocabulary.pad in (ids[0], ids[-1]):
-            ids = self._trim(ids, trust_ends=document.padding is not None)
+        ids = self._without_pad(row.astype(np.int32), trust_ends=document.padding is not None)
+        if self._corrected and document.padding is None:
+            ids = self._without_runs(ids)
+        elif self._has_long_run(ids):
+            if document.padding is None:
+                self._watch(document, counts)
+            if document.padding is not None or not self._watches:
+                cause = 'read_as = "0.1"' if document.padding is None else f"its {ATTENTION_COLUMN}"
+                self._warn(
+                    "run", f"The {document.where} has a long run of a special id at an end. By {cause}, it is served."
+                )
         counts["tokens_padding"] += len(row) - len(ids) + (document.padding or 0)
         if not len(ids):
             counts["documents_empty"] += 1
-        elif not self._warned_of_bos and len(ids) <= self.seq_len and self._vocabulary.bos not in (None, ids[0]):
-            self._warned_of_bos = True
-            logger.warning(
-                "%s does not start with BOS. Rows that fit seq_len are run as they are.", document.where[:-1]
+        elif len(ids) <= self.seq_len and self._vocabulary.bos not in (None, ids[0]):
+            self._warn(
+                "bos", f"{document.where[:-1]} does not start with BOS. Rows that fit seq_len are run as they are."
             )
+        if self.source.truncate and len(ids) > self.seq_len:
+            ids = self._truncated(self._vocabulary.with_bos(ids), self.seq_len, counts)
         return ids
 
     def count_segments(self, ids: np.ndarray) -> int:
@@ -132,7 +186,10 @@ class Sequencer:
             hide("tokens_padding", ids == self._hidden_pad)
         if self._dropped is not None:
             hide("tokens_dropped_ids", self._dropped[ids])
-        return TokenSequence(ids, keep, self.source.path)
+        roles = np.full(len(ids), SOLE_ROLES[segment.kind], np.uint8) if segment.roles is None else segment.roles
+        if self._hidden_roles is not None:
+            hide("tokens_other_roles", self._hidden_roles[roles])
+        return TokenSequence(ids, keep, self.source.path, self.index, roles)
 
     def nothing_to_serve(self, counts: Counter[str]) -> InputError:
         causes = ", ".join(f"{cause} = {count}" for cause, count in sorted(counts.items()) if count)
@@ -141,15 +198,77 @@ class Sequencer:
         elif counts["documents_held_out"]:
             advice = "Validation took all of it: lower validation_rows, or add documents."
         else:
-            advice = self._first_rejection or "Check its path and column, skip_positions and drop_token_ids."
+            advice = self._first_rejection or "Check its path and column, roles, skip_positions and drop_token_ids."
         return InputError(f"{self.source.label} has no tokens to serve ({causes or 'it is empty'}). {advice}")
 
     def _body(self, ids: np.ndarray) -> np.ndarray:
         return ids[1:] if ids[0] == self._vocabulary.bos else ids
 
-    def _trim(self, ids: np.ndarray, trust_ends: bool) -> np.ndarray:
+    def _conversation_segments(self, ids: np.ndarray, roles: np.ndarray, counts: Counter[str]) -> list[Segment]:
+        def behind_bos(start: int, end: int) -> Segment:
+            piece = self._vocabulary.with_bos(ids[start:end])
+            front = np.full(len(piece) - len(ids[start:end]), TEMPLATE_ROLE, np.uint8)
+            return Segment(piece, "conversation", np.concatenate([front, roles[start:end]]))
+
+        if not self._corrected:
+            ids, _, roles = behind_bos(0, len(ids))  # type: ignore[assignment]
+        ids = self._truncated(ids, self.seq_len, counts)
+        roles = roles[: len(ids)]
+        if self._corrected:
+            first = [Segment(ids[: self.seq_len], "conversation", roles[: self.seq_len])] if len(ids) else []
+            return first + [behind_bos(at, at + self.room) for at in range(self.seq_len, len(ids), self.room)]
+        return [behind_bos(at, at + self.room) for at in range(self.seq_len - self.room, len(ids), self.room)]
+
+    def _truncated(self, ids: np.ndarray, length: int, counts: Counter[str]) -> np.ndarray:
+        if not self.source.truncate or len(ids) <= length:
+            return ids
+        counts["tokens_truncated"] += len(ids) - length
+        return ids[:length]
+
+    def _opens_as_released(self, ids: np.ndarray) -> bool:
+        """Release 0.1 gave every conversation exactly one BOS."""
+        bos = self._vocabulary.bos
+        return bos is None or not len(ids) or (ids[0] == bos and bos not in ids[1:2])
+
+    def _is_suspect(self, document: Document) -> bool:
+        """Whether more than its BOS could need a correction."""
+        if not self._watches:
+            return False
+        return bool(document.corrected) or (
+            document.kind == "conversation" and not self._vocabulary.keeps_released_chat
+        )
+
+    def _watch(self, document: Document, counts: Counter[str]) -> None:
+        if self._watches and self.needs_correction(document):
+            counts["documents_uncorrected"] += 1
+            self._warn(
+                "correction",
+                f"The {document.where} is read as release 0.1 read it, which is wrong, because the source's first "
+                f'records needed no correction. Set read_as = "0.2" for {self.source.label}. That changes the stream.',
+            )
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", message)
+
+    def _has_long_run(self, ids: np.ndarray) -> bool:
+        ends = (ids[:_LONG_RUN], ids[-_LONG_RUN:]) if len(ids) >= _LONG_RUN else ()
+        return any(int(end[0]) in self._vocabulary.special_ids and (end == end[0]).all() for end in ends)
+
+    def _without_runs(self, ids: np.ndarray) -> np.ndarray:
+        """Takes a run of any special id at either end for padding, but for a BOS and the end of the document."""
         vocabulary = self._vocabulary
-        if vocabulary.pad_is_content and trust_ends:
+        if len(ids) > 1 and ids[-1] == ids[-2] and int(ids[-1]) in vocabulary.special_ids:
+            others = np.flatnonzero(ids != ids[-1])
+            ids = ids[: others[-1] + 1 + (int(ids[-1]) in vocabulary.closing_ids)] if len(others) else NO_IDS
+        if len(ids) > 1 and ids[0] == ids[1] and int(ids[0]) in vocabulary.special_ids:
+            ids = ids[int(np.argmax(ids != ids[0])) - int(ids[0] == vocabulary.bos) :]
+        return ids
+
+    def _without_pad(self, ids: np.ndarray, trust_ends: bool) -> np.ndarray:
+        vocabulary = self._vocabulary
+        if not len(ids) or vocabulary.pad not in (ids[0], ids[-1]) or (vocabulary.pad_is_content and trust_ends):
             return ids
         others = np.flatnonzero(ids != vocabulary.pad)
         if not len(others):
@@ -167,18 +286,44 @@ class Sequencer:
         if document.value is None:
             counts["documents_empty"] += 1
             return None
+        template = None
         try:
-            text = self._vocabulary.render(document.value) if isinstance(document.value, list) else str(document.value)
+            if document.kind == "conversation":
+                template = self._vocabulary.template(self._corrected)
+            text = template.render(document.conversation) if template else str(document.value)
             text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        except (InputError, UnicodeEncodeError) as error:
-            rejected = isinstance(error, InputError)
-            if rejected and not self._vocabulary.has_chat_template:
+        except UnicodeEncodeError as error:
+            self._reject(document, "documents_not_unicode", error, counts)
+            return None
+        except InputError as error:
+            if template is None:
                 raise InputError(f"{document.where} is a conversation, but {error}") from error
-            counts["documents_rejected_by_template" if rejected else "documents_not_unicode"] += 1
-            if not self._first_rejection:
-                self._first_rejection = f"The {document.where} was skipped: {error}"
-                logger.warning("%s Others like it are only counted.", self._first_rejection)
+            self._reject(document, "documents_rejected_by_template", error, counts)
             return None
         if len(text) > MAX_CHARACTERS:  # A conversation's length is known only now.
             raise too_long(document.where)
+        self.has_accepted = True
         return text
+
+    def _reject(self, document: Document, cause: str, error: Exception, counts: Counter[str]) -> None:
+        counts[cause] += 1
+        self._rejections += 1
+        self._first_rejection = self._first_rejection or f"The {document.where} was skipped: {error}"
+        self._warn("rejection", f"{self._first_rejection} Others like it are only counted.")
+        if self._rejections >= _HOPELESS_REJECTIONS and not self.has_accepted and self.source.read_as is None:
+            release = "0.2" if self._corrected else "0.1"
+            raise InputError(
+                f"{self.source.label} has no tokens to serve in its first {self._rejections:,} documents. "
+                f'{self._first_rejection} To read on all the same, set read_as = "{release}".'
+            )
+
+    def _label(self, document: Document, text: str, counts: Counter[str]) -> Rendering:
+        rendering = self._vocabulary.template(self._corrected).label(document.conversation, text)
+        if not rendering.is_whole or document.as_read(corrected=True).tools != document.tools:
+            counts["documents_shortened_by_template"] += 1
+            self._warn(
+                "shortened",
+                f"The chat template leaves out a part of the {document.where} such as reasoning, tools or a turn. "
+                "To keep it, set chat_template to a Jinja file that writes it. Others like it are only counted.",
+            )
+        return rendering

@@ -6,10 +6,11 @@ from collections import Counter
 import numpy as np
 
 from activation_server.randomness import derive_key
-from activation_server.tokens.sequencer import Sequencer
+from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.sources.documents import Documents, Turn
 from activation_server.tokens.sources.tables import IndexedDocuments, Order
+from activation_server.tokens.tally import Tally
 
 
 def segments_per_row(documents: Documents, sequencer: Sequencer) -> int | None:
@@ -18,7 +19,7 @@ def segments_per_row(documents: Documents, sequencer: Sequencer) -> int | None:
     if widths is None:
         return None
     shortest, longest = widths
-    if longest <= sequencer.seq_len:
+    if longest <= sequencer.seq_len or sequencer.source.truncate:
         return 1
     return -(-longest // sequencer.room) if shortest == longest else None
 
@@ -36,6 +37,7 @@ class TokenRows:
         self._counts = Counter(documents_held_out=len(range(turn.shard, held_out, turn.shards)))
         self._counted = np.zeros(-(-self._size // 8), dtype=np.uint8)  # A bit each, so that a reread is not recounted.
         self._lock = threading.Lock()
+        self._rows_read, self._kept = self._counts.total(), 0
         if not any(self.get(index).keep.any() for index in range(self._size)):
             raise sequencer.nothing_to_serve(self._counts)
 
@@ -60,17 +62,23 @@ class TokenRows:
         if number < self._sequencer.count_segments(ids):
             sequence = self._sequencer.mask(self._sequencer.token_segment(ids, number), counts)
         else:  # The row is shorter than its allowance. One unserved token holds the place.
-            sequence = TokenSequence(np.zeros(1, dtype=np.int32), np.zeros(1, dtype=bool), self._sequencer.source.path)
+            sequence = self._sequencer.mask(Segment(np.zeros(1, dtype=np.int32), "tokens"), Counter())
         byte, bit = divmod(index, 8)
         with self._lock:
             if not self._counted[byte] & (1 << bit):
                 self._counted[byte] |= 1 << bit
                 self._counts.update(counts)
+                self._rows_read += not number
+                self._kept += int(np.count_nonzero(sequence.keep))
         return sequence
 
     def counts(self) -> dict[str, int]:
         with self._lock:
             return dict(+self._counts)
+
+    def tallies(self) -> list[Tally]:
+        with self._lock:
+            return [Tally(self._rows_read, self._kept, +self._counts)]
 
     def close(self) -> None:
         """It holds nothing open."""

@@ -63,15 +63,18 @@ def hold_out(documents: Documents, sequencer: Sequencer, key: int, quota: int) -
 
 def hold_out_once(documents: Documents, sequencer: Sequencer, key: int, quota: int, note: Note) -> HeldOut:
     """Like `hold_out`, but a later start reads `note` and not the documents."""
-    if saved := note.read():
+    if (saved := note.read()) and "roles" in saved:
+        source = (sequencer.source.path, sequencer.index)
         sequences = [
-            TokenSequence(np.array(ids, np.int32), np.array(keep, bool), sequencer.source.path)
-            for ids, keep in saved["sequences"]
+            TokenSequence(np.array(ids, np.int32), np.array(keep, bool), *source, np.array(roles, np.uint8))
+            for (ids, keep), roles in zip(saved["sequences"], saved["roles"], strict=True)
         ]
         return HeldOut(sequences, set(map(bytes.fromhex, saved["digests"])), saved["documents"])
     held = hold_out(documents, sequencer, key, quota)
     pairs = [(sequence.ids.tolist(), sequence.keep.astype(int).tolist()) for sequence in held.sequences]
-    note.write({"sequences": pairs, "digests": sorted(map(bytes.hex, held.digests)), "documents": held.documents})
+    roles = [np.asarray(sequence.roles).tolist() for sequence in held.sequences]
+    digests = sorted(map(bytes.hex, held.digests))
+    note.write({"sequences": pairs, "roles": roles, "digests": digests, "documents": held.documents})
     return held
 
 

@@ -1,9 +1,9 @@
 """The one vocabulary that all the models share, and its special ids."""
 
+import functools
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,17 @@ from activation_server.config import Config, Source
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.storage.digests import digest_json
+from activation_server.tokens.chat_template import ChatTemplate, Rendering
+from activation_server.tokens.roles import token_roles
+from activation_server.tokens.sources.conversations import Conversation
+from activation_server.tokens.tokenizer_files import (
+    adapted_tokenizer,
+    difference,
+    load_tokenizer,
+    read_template,
+    special_ids,
+)
 
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
-# Some templates write the time, which would change the stream overnight. This macro shadows their clock with Llama 3's
-# own default date. (transformers does not let a function through as a template variable.)
-_DATE = {"Y": "2024", "y": "24", "B": "July", "b": "Jul", "m": "07", "-m": "7", "d": "26", "-d": "26", "A": "Friday"}
-_DATE |= {"a": "Fri", "H": "00", "M": "00", "S": "00"}
-_FILL_DATE = "".join(f" | replace('%{code}', '{value}')" for code, value in _DATE.items())
-_STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILL_DATE + " }}{% endmacro %}\n"
 _PROBE_TEXT = " Ünï\u0308code \ufb01 ½, CAPS isn't\t1234567\r\n\n  if x:  漢字 🙂 "
 _PROBE_CONVERSATION = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
@@ -27,84 +30,109 @@ _PROBE_CONVERSATION = [{"role": role, "content": "a"} for role in ("user", "assi
 class Vocabulary:
     """Safe to share between threads: nothing changes a tokenizer's settings once this is built."""
 
-    def __init__(self, checkpoints: list[Checkpoint], tokenizers: list[Any], chat_model: int | None) -> None:
-        self._first_model = checkpoints[0].label
-        self._tokenizer: Any = next((tokenizer for tokenizer in tokenizers if tokenizer is not None), None)
-        self._chat = None if chat_model is None else tokenizers[chat_model]
-        self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        if self._backend is not None:  # tokenizer.json may carry the settings of its last use.
-            self._backend.no_truncation()
-            self._backend.no_padding()
+    def __init__(
+        self, config: Config, checkpoints: list[Checkpoint], tokenizers: list[Any], adapted: list[Any]
+    ) -> None:
+        """`tokenizers` are the base models', and `adapted` are those with what their adapters bring."""
+        lender = config.tokenizer_model
+        self._first_model = checkpoints[lender or 0].label
+        self._tokenizer: Any = next(filter(_exists, tokenizers), None) if lender is None else adapted[lender]
+        self._chat = _find_template(config, adapted)
+        self._released_chat = _find_template(config, tokenizers, is_released=True)
+        self._chat_tokenizer = self._chat.tokenizer if self._chat and lender is None else self._tokenizer
+        self._digests: dict[int, str] = {}
 
-        self.size: int = min(_text_config(checkpoint).vocab_size for checkpoint in checkpoints)
+        self.size: int = min(map(_embeddings, checkpoints))
         """Every id is below this: the size of the smallest embedding."""
         holders = [
             _text_config(checkpoint) if tokenizer is None else tokenizer
             for checkpoint, tokenizer in zip(checkpoints, tokenizers, strict=True)
         ]
-        self.bos, self.eos, pad = (self._special_id(holders[0], role) for role in ("bos", "eos", "pad"))
+        first = holders[0] if lender is None else self._tokenizer
+        self.bos, self.eos, pad = (self._special_id(first, role) for role in ("bos", "eos", "pad"))
         self.pad = self.eos if pad is None else pad  # People pad with EOS where there is no pad token.
 
         in_template: set[int] = set()
         with suppress(InputError):  # There may be no template.
-            in_template = set(self.encode_conversation(_PROBE_CONVERSATION)[1:].tolist())
+            in_template = set(
+                self.encode_text(self.template(False).render(Conversation(_PROBE_CONVERSATION)))[1:].tolist()
+            )
         others = {self._special_id(holder, role) for holder in holders for role in ("eos", "unk")}
         self.bos_is_content = self.bos in in_template
         """The chat template marks turns with BOS, so past position 0 it is a token like any other."""
         self.pad_is_content = self.pad in in_template | others
         """The pad id has a second meaning, so only a run of it at a row's end is padding."""
+        named = {self._special_id(holder, role) for holder in holders for role in ("bos", "eos", "pad")}
+        self.special_ids = {*named, *(each for one in filter(_exists, adapted) for each in special_ids(one))} - {None}
+        """Of any of the models. Another tokenizer may have padded with one."""
+        self.closing_ids = in_template | others | {getattr(one, "eos_token_id", None) for one in adapted}
+        """Those that may end a document or a turn."""
 
-    @property
-    def has_chat_template(self) -> bool:
-        return self._chat is not None
+    def template(self, corrected: bool = True) -> ChatTemplate:
+        """Today's, or the one that release 0.1 used, which knew nothing of an adapter's."""
+        template = self._chat if corrected else self._released_chat
+        if template is None:
+            advice = 'set read_as = "0.2" to use the adapter\'s' if self._chat else "set chat_template to a Jinja file"
+            raise InputError(f"none of the models has a chat template. Add one that has, {advice}, or give plain text.")
+        return template
 
-    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        if self._tokenizer is None:
+    @functools.cached_property
+    def keeps_released_chat(self) -> bool:
+        """Whether conversations have the template and the tokenizer that release 0.1 gave them."""
+        templates = {template and template.digest for template in (self._chat, self._released_chat)}
+        return len(templates) == 1 and self._digest(self._chat_tokenizer) == self._digest(self._tokenizer)
+
+    @functools.cached_property
+    def corrected_digest(self) -> str:
+        """What today's reading depends on, beside the `fingerprint`."""
+        ids = [sorted(group - {None}) for group in (self.special_ids, self.closing_ids)]  # type: ignore[type-var]
+        return digest_json([self._chat and self._chat.digest, self._digest(self._chat_tokenizer), ids])
+
+    def decode(self, ids: Sequence[int] | np.ndarray, is_conversation: bool = False) -> str:
+        tokenizer = self._chat_tokenizer if is_conversation else self._tokenizer
+        if tokenizer is None:
             return "".join(self.pieces(ids))
-        return self._tokenizer.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False)
+        return tokenizer.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False)
 
-    def pieces(self, ids: Sequence[int] | np.ndarray) -> list[str]:
+    def pieces(self, ids: Sequence[int] | np.ndarray, is_conversation: bool = False) -> list[str]:
         """Each token's own text, or `<id>` for one that has none."""
         if self._tokenizer is None:
             return [f"<{token}>" for token in ids]
         # SentencePiece drops the space that opens a text, so each token is decoded behind another.
-        lead = self._encode(["a"])[0].tolist()
-        skip = len(self.decode(lead))
-        return [self.decode([*lead, token])[skip:] or f"<{token}>" for token in np.asarray(ids).tolist()]
+        lead = self._encode(self._tokenizer, ["a"])[0].tolist()
+        skip = len(self.decode(lead, is_conversation))
+        tokens = np.asarray(ids).tolist()
+        return [self.decode([*lead, token], is_conversation)[skip:] or f"<{token}>" for token in tokens]
 
     def encode_text(self, text: str) -> np.ndarray:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid Unicode: {one_line(error)}") from error
-        return self.with_bos(self.encode_batch([text])[0])
+        return self.with_bos(self.encode_batch([_unicode(text)])[0])
+
+    def encode_rendered(self, text: str) -> np.ndarray:
+        """A conversation's ids from its template's text, with nothing added."""
+        return self._checked(self._encode(self._chat_tokenizer, [_unicode(text)])[0], is_conversation=True)
 
     def encode_conversation(self, messages: Sequence[dict[str, Any]]) -> np.ndarray:
-        return self.encode_text(self.render(messages))
+        return self.encode_rendered(self.template().render(Conversation(list(messages))))
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         """int32 ids, with no special tokens added."""
-        encoded = self._encode(texts)
-        for ids in encoded:
-            if len(ids) and ids.max() >= self.size:
-                raise InputError(
-                    f"the tokenizer gives id {ids.max()} for {self.decode([ids.max()])!r}, but a model has only "
-                    f"{self.size} embeddings. Remove that token from the text, or use the model's own tokenizer."
-                )
-        return encoded
+        return [self._checked(ids) for ids in self._encode(self._tokenizer, texts)]
 
-    def render(self, messages: Sequence[dict[str, Any]]) -> str:
-        """A conversation as the chat template writes it."""
-        if self._chat is None:
-            raise InputError("none of the models has a chat template. Add one that has, or give plain text.")
-        # A template would write a missing or structured content as nothing, or as Python's repr.
-        if not messages or not all(_is_message(message) for message in messages):
-            raise InputError("a conversation must be a list of messages, each with a text 'role' and 'content'.")
-        try:
-            template = _STOPPED_CLOCK + self._chat.get_chat_template()
-            return self._chat.apply_chat_template(list(messages), chat_template=template, tokenize=False)
-        except Exception as error:  # A template can raise anything.
-            raise InputError(f"the chat template rejects the conversation: {one_line(error)!r}") from error
+    def encode_with_roles(self, renderings: list[Rendering], corrected: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each conversation's ids, with no special tokens added, and their roles."""
+        tokenizer = self._chat_tokenizer if corrected else self._tokenizer
+        texts = [rendering.text for rendering in renderings]
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            encodings = backend.encode_batch(texts, add_special_tokens=False)
+            rows = [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+            offsets = [np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2) for encoding in encodings]
+        else:
+            rows = self._encode(tokenizer, texts)
+            offsets = [_find_offsets(text, self.pieces(ids, corrected)) for text, ids in zip(texts, rows, strict=True)]
+        return [
+            (self._checked(ids, corrected), token_roles(rendering.roles, places))
+            for ids, rendering, places in zip(rows, renderings, offsets, strict=True)
+        ]
 
     def with_bos(self, ids: np.ndarray) -> np.ndarray:
         if self.bos is None or (len(ids) and ids[0] == self.bos):
@@ -115,20 +143,20 @@ class Vocabulary:
         """Refuses a source that names another tokenizer: its ids may be in range, yet mean other things."""
         if source.tokenizer is None:
             return
-        named = _load_tokenizer(source.tokenizer, {"trust_remote_code": trust_remote_code})
+        named = load_tokenizer(source.tokenizer, {"trust_remote_code": trust_remote_code})
         if named is None or self._tokenizer is None:
             lacking = source.tokenizer if named is None else self._first_model
             raise InputError(f"{source.label} names a tokenizer to compare, but {lacking!r} has no tokenizer files.")
-        if difference := _difference(named, self._tokenizer):
+        if found := difference(named, self._tokenizer, f"{source.tokenizer!r} and {self._first_model!r}"):
             raise InputError(
                 f"{source.label} was tokenized with {source.tokenizer!r}, whose vocabulary is not that of "
-                f"{self._first_model!r}: {difference}. Use the text, or a copy tokenized for these models."
+                f"{self._first_model!r}: {found}. Use the text, or a copy tokenized for these models."
             )
 
     def fingerprint(self) -> dict[str, Any]:
         return {
-            "tokenizer": None if self._tokenizer is None else self._digest_tokenizer(),
-            "chat_template": self._chat and digest_json([self._chat.chat_template, self._chat.special_tokens_map]),
+            "tokenizer": self._digest(self._tokenizer),
+            "chat_template": self._released_chat and self._released_chat.digest,
             "vocabulary_size": self.size,  # Logged ids were checked against it.
             "bos": self.bos,
             "eos": self.eos,
@@ -136,23 +164,40 @@ class Vocabulary:
             "pad_is_content": self.pad_is_content,
         }
 
-    def _digest_tokenizer(self) -> str:
-        # The probe stands for the normalizer and the splitting rules, whose saved form changes between versions.
-        merges = [] if self._backend is None else json.loads(self._backend.to_str())["model"].get("merges", [])
-        return digest_json([self._tokenizer.get_vocab(), merges, self._encode([_PROBE_TEXT])[0].tolist()])
+    def _digest(self, tokenizer: Any) -> str | None:
+        if tokenizer is not None and id(tokenizer) not in self._digests:
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+            merges = [] if backend is None else json.loads(backend.to_str())["model"].get("merges", [])
+            # The probe stands for the normalizer and the splitting rules, whose saved form changes between versions.
+            probe = self._encode(tokenizer, [_PROBE_TEXT])[0].tolist()
+            self._digests[id(tokenizer)] = digest_json([tokenizer.get_vocab(), merges, probe])
+        return self._digests.get(id(tokenizer))
 
-    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+    def _checked(self, ids: np.ndarray, is_conversation: bool = False) -> np.ndarray:
+        if len(ids) and ids.max() >= self.size:
+            other = (
+                "set chat_template to one that does not write it"
+                if is_conversation
+                else "use the model's own tokenizer"
+            )
+            raise InputError(
+                f"the tokenizer gives id {ids.max()} for {self.decode([ids.max()], is_conversation)!r}, but a model "
+                f"has only {self.size} embeddings. Remove that token from the text, or {other}."
+            )
+        return ids
+
+    def _encode(self, tokenizer: Any, texts: list[str]) -> list[np.ndarray]:
         if not texts:
             return []
-        if self._tokenizer is None:
+        if tokenizer is None:
             raise InputError(
                 f"model {self._first_model!r} has no tokenizer files, so it cannot take text. "
                 "Save its tokenizer in its folder, or give token ids."
             )
-        if self._backend is None:
-            rows = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+            rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         else:  # This skips the offsets and masks that the wrapper builds.
-            rows = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            rows = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [np.array(row, dtype=np.int32) for row in rows]
 
     def _special_id(self, holder: Any, role: str) -> int | None:
@@ -164,32 +209,27 @@ class Vocabulary:
 
 
 def load_vocabulary(config: Config, checkpoints: list[Checkpoint]) -> Vocabulary:
-    tokenizers = [_load_tokenizer(checkpoint.base.name, checkpoint.load_options) for checkpoint in checkpoints]
-    _check_agreement(checkpoints, tokenizers)
-    lenders = [index for index, tokenizer in enumerate(tokenizers) if getattr(tokenizer, "chat_template", None)]
-    if config.chat_model is None:
-        return Vocabulary(checkpoints, tokenizers, max(lenders, default=None))
-    if config.chat_model not in lenders:
+    tokenizers = [load_tokenizer(checkpoint.base.name, checkpoint.load_options) for checkpoint in checkpoints]
+    adapted = list(map(adapted_tokenizer, checkpoints, tokenizers))
+    _check_agreement(checkpoints, adapted)
+    if (index := config.tokenizer_model) is not None and adapted[index] is None:
+        raise InputError(
+            f"tokenizer_model = {index}, but {checkpoints[index].label!r} has no tokenizer files. Name another model."
+        )
+    if config.chat_model is not None and _find_template(config, adapted) is None:
         raise InputError(
             f"chat_model = {config.chat_model}, but {checkpoints[config.chat_model].label!r} has no chat template. "
             "Name a model that has one, or leave chat_model out."
         )
-    return Vocabulary(checkpoints, tokenizers, config.chat_model)
+    return Vocabulary(config, checkpoints, tokenizers, adapted)
 
 
-def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
-    """None for a model that comes without one."""
-    folder = Path(name).expanduser()
-    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(str(folder) if folder.is_dir() else name, **options)
-    except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise InputError(f"the tokenizer of {name!r} cannot be loaded: {one_line(error)}") from error
-    # Given no vocabulary file, transformers builds a tokenizer of special tokens alone, and says nothing.
-    return tokenizer if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1 else None
+def _find_template(config: Config, tokenizers: list[Any], is_released: bool = False) -> ChatTemplate | None:
+    present = list(filter(_exists, tokenizers if config.chat_model is None else [tokenizers[config.chat_model]]))
+    lenders = [tokenizer for tokenizer in present if tokenizer.chat_template]
+    if config.chat_template and present:
+        return ChatTemplate((lenders or present)[-1], read_template(config.chat_template), is_released)
+    return ChatTemplate(lenders[-1], lenders[-1].chat_template, is_released) if lenders else None
 
 
 def _check_agreement(checkpoints: list[Checkpoint], tokenizers: list[Any]) -> None:
@@ -199,32 +239,46 @@ def _check_agreement(checkpoints: list[Checkpoint], tokenizers: list[Any]) -> No
             continue
         if tokenizer is None:
             sizes = [_text_config(checkpoints[which]).vocab_size for which in (reference, index)]
-            difference = f"they have {sizes[0]} and {sizes[1]} embeddings" if sizes[0] != sizes[1] else None
+            found = f"they have {sizes[0]} and {sizes[1]} embeddings" if sizes[0] != sizes[1] else None
         else:
-            difference = _difference(tokenizers[reference], tokenizer)
-        if difference:
+            names = f"Models {checkpoints[reference].label!r} and {checkpoints[index].label!r}"
+            found = difference(tokenizers[reference], tokenizer, names)
+        if found:
             raise InputError(
                 f"models {checkpoints[reference].label!r} and {checkpoints[index].label!r} have different "
-                f"vocabularies: {difference}. Every model reads the same ids, so they must share a tokenizer."
+                f"vocabularies: {found}. Every model reads the same ids, so they must share a tokenizer."
             )
 
 
-def _difference(first: Any, second: Any) -> str | None:
-    one, other = ({index: token for token, index in side.get_vocab().items()} for side in (first, second))
-    if one == other:
-        return None
-    index = min(index for index in one.keys() | other.keys() if one.get(index) != other.get(index))
-    tokens = [repr(side[index]) if index in side else "unused" for side in (one, other)]
-    return (
-        f"they have {len(one)} and {len(other)} tokens, and id {index} is {tokens[0]} in one, {tokens[1]} in the other"
-    )
+def _exists(tokenizer: Any) -> bool:
+    return tokenizer is not None
+
+
+def _embeddings(checkpoint: Checkpoint) -> int:
+    if checkpoint.adapter:
+        from activation_server.models.weights import adapter_embeddings  # It imports torch.
+
+        return adapter_embeddings(checkpoint) or _text_config(checkpoint).vocab_size
+    return _text_config(checkpoint).vocab_size
 
 
 def _text_config(checkpoint: Checkpoint) -> Any:
     return checkpoint.architecture.get_text_config()
 
 
-def _is_message(message: object) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid Unicode: {one_line(error)}") from error
+    return text
+
+
+def _find_offsets(text: str, pieces: list[str]) -> np.ndarray:
+    """For a tokenizer that gives none. A token that is only a part of a character is put at the next character."""
+    offsets, end = [], 0
+    for piece in map(str.strip, pieces):
+        start = text.find(piece, end, end + len(piece) + 64)
+        offsets.append((end, end + 1) if start < 0 else (start, start + max(1, len(piece))))
+        end = end if start < 0 else start + len(piece)
+    return np.minimum(np.array(offsets, dtype=np.int64).reshape(-1, 2), len(text))

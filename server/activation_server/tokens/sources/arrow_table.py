@@ -17,8 +17,8 @@ import pyarrow.compute
 from activation_server.config import Source
 from activation_server.errors import InputError, one_line
 from activation_server.storage.local_file import LocalFile
-from activation_server.tokens.sources.documents import ATTENTION_COLUMN, Document, find_column, make_document
-from activation_server.tokens.sources.formats import arrow_cell
+from activation_server.tokens.sources.documents import Document, find_column, other_columns, read_record
+from activation_server.tokens.sources.formats import arrow_cell, arrow_record
 from activation_server.tokens.sources.tables import IndexedDocuments
 
 _LISTS = (pa.ListType, pa.LargeListType)
@@ -55,7 +55,7 @@ class _Chunk:
 
     def _whole(self) -> Any:
         stream = b"".join(self.file.read(part.start, len(part)) for part in self.stream)
-        return pa.ipc.set_up_live(stream).read_next_batch().column(self.name)
+        return pa.ipc.open_stream(stream).read_next_batch().column(self.name)
 
 
 class SavedTable(IndexedDocuments):
@@ -64,9 +64,9 @@ class SavedTable(IndexedDocuments):
     def __init__(self, features: Any, files: list[LocalFile], source: Source, identity: str) -> None:
         """`features` are the `datasets.Dataset`'s."""
         self.identity = identity
-        self._label, self._features = source.label, features
+        self._label, self._features, self._wanted = source.label, features, source.column
         self._name = find_column(list(features), source.column, source.label)
-        names = [self._name, ATTENTION_COLUMN] if ATTENTION_COLUMN in features else [self._name]
+        names = [self._name, *other_columns(list(features), self._name)]
         self._batches = [batch for file in files for batch in _find_batches(file, names)]
         self._firsts = [0, *itertools.accumulate(batch[0].rows for batch in self._batches)]
         self.size = self._firsts[-1]
@@ -75,9 +75,10 @@ class SavedTable(IndexedDocuments):
 
     def row(self, index: int) -> Document:
         batch = bisect.bisect_right(self._firsts, index) - 1
-        cell, *attention = (chunk.cell(index - self._firsts[batch]) for chunk in self._batches[batch])
+        cells = {chunk.name: chunk.cell(index - self._firsts[batch]) for chunk in self._batches[batch]}
+        cell = cells[self._name]
         value = arrow_cell(cell) if self._holds_ids else self._features.decode_column([cell.as_py()], self._name)[0]
-        return make_document(value, self._name, f"{self._label}, row {index},", *map(arrow_cell, attention))
+        return read_record(value, arrow_record(cells), self._name, self._wanted, f"{self._label}, row {index},")
 
     def widths(self) -> tuple[int, int] | None:
         chunks = [batch[0] for batch in self._batches]
@@ -94,7 +95,7 @@ def _find_batches(file: LocalFile, names: list[str]) -> list[list[_Chunk]]:
         with pa.memory_map(str(file.path)) as mapped:
             whole = mapped.read_buffer()
             stream = pa.BufferReader(whole)
-            reader = pa.ipc.set_up_live(stream)
+            reader = pa.ipc.open_stream(stream)
             schema = message = range(stream.tell())
             for batch in reader:
                 message = range(message.stop, stream.tell())

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from activation_server.errors import InputError
+from activation_server.tokens.sources.conversations import Conversation, answer_column, read_conversation, side_columns
 
 ATTENTION_COLUMN = "attention_mask"
 MAX_CHARACTERS = 32_000_000
@@ -16,6 +17,7 @@ MAX_CHARACTERS = 32_000_000
 _LIST_COLUMNS = ("input_ids", "tokens", "token_ids", "messages", "conversation", "conversations")
 _USUAL_COLUMNS = ("text", "content", *_LIST_COLUMNS)
 
+Kind = Literal["text", "conversation", "tokens"]
 Bookmark = tuple[int, int, int, int]
 """A place in a source's order. Only the source knows what the numbers mean."""
 START: Bookmark = (0, 0, 0, 0)
@@ -29,6 +31,23 @@ class Document:
     """Its file and line, or its row, for messages."""
     padding: int | None = None
     """How many ids its attention mask removed, if it had one."""
+    tools: list[Any] | None = None
+    """Those that a conversation's assistant may call."""
+    corrected: "Document | None" = None
+    """Today's reading of the record, where the fields above are release 0.1's and differ."""
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.value, list):
+            return "conversation"
+        return "tokens" if isinstance(self.value, np.ndarray) else "text"
+
+    @property
+    def conversation(self) -> Conversation:
+        return Conversation(self.value if isinstance(self.value, list) else [], self.tools)
+
+    def as_read(self, corrected: bool) -> "Document":
+        return self.corrected if corrected and self.corrected else self
 
     @property
     def size(self) -> int:
@@ -55,6 +74,8 @@ EMPTY = Document(None, "")
 class Documents(Protocol):
     identity: str
     """Names the content, for the fingerprint."""
+    corrects_records: bool
+    """Whether `shuffled` gives each document's `corrected` reading."""
 
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
         """Every document from `start` on, each with the cursor that follows it."""
@@ -71,12 +92,38 @@ def find_column(names: Sequence[str], wanted: str | None, where: str, advice: st
     found = matching_columns(names, wanted)
     if len(found) == 1:
         return found[0]
+    if not found and wanted is None and (answer := answer_column(names)):
+        return answer
     listed = f"{where} has the columns {[name[:60] for name in names[:40]]}"
     if found:
         raise InputError(f"{listed}, and any of {found} could be the data. Set column to one.")
     if wanted is not None:
         raise InputError(f"{listed}, but no column {wanted!r}.{advice}")
     raise InputError(f"{listed}, and none has a usual name.{advice} Set column, or use one of {list(_USUAL_COLUMNS)}.")
+
+
+def other_columns(names: Sequence[str], column: str) -> list[str]:
+    """Those to read beside `column`, for `read_record`."""
+    sides = side_columns(names, with_question=_plain(column) not in _USUAL_COLUMNS)
+    return [name for name in names if name != column and (name == ATTENTION_COLUMN or name in sides)]
+
+
+def read_record(value: object, record: Mapping[str, Any], column: str, wanted: str | None, where: str) -> Document:
+    """`record` has `column` and its `other_columns` as JSON would hold them. `value` is the cell as it is stored."""
+    is_answer = wanted is None and _plain(column) not in _USUAL_COLUMNS
+    if isinstance(value, np.ndarray) or value is None or (isinstance(value, str) and not value.strip()):
+        return make_document(value, column, where, record.get(ATTENTION_COLUMN))
+    sides = {name: record[name] for name in other_columns(list(record), column)}
+    conversation = read_conversation(record[column], sides, is_answer)
+    if conversation is None:
+        return make_document(value, column, where, record.get(ATTENTION_COLUMN))
+    document = Document(conversation.messages, where, tools=conversation.tools)
+    if is_answer or conversation == (value, None):
+        return document
+    try:
+        return replace(make_document(value, column, where), corrected=document)
+    except InputError:  # Release 0.1 stopped here, so it has no reading to keep.
+        return document
 
 
 def make_document(value: object, column: str, where: str, attention: object = None) -> Document:
@@ -149,7 +196,7 @@ class Turn:
 
 class ShardDocuments:
     def __init__(self, documents: Documents, turn: Turn) -> None:
-        self.identity = documents.identity
+        self.identity, self.corrects_records = documents.identity, documents.corrects_records
         self._documents, self._turn = documents, turn
 
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:

@@ -22,6 +22,8 @@ class StreamedFiles:
     and how much of it has been taken.
     """
 
+    corrects_records = False
+
     def __init__(self, files: list[DataFile], identity: str) -> None:
         self._files = files
         self.identity = identity
@@ -40,13 +42,17 @@ class StreamedFiles:
                 fill, (file, row), taken = fill + 1, following, 0
                 buffer.clear()
 
+    def unshuffled(self) -> Iterator[tuple[Document, tuple[int, int]]]:
+        """In an order that depends on no seed, and that fills no buffer."""
+        return self._read(0, 0, 0)
+
     def _read(self, key: int, first: int, skip: int) -> Generator[tuple[Document, tuple[int, int]], None, None]:
         order = permutation(derive_key(key, "files"), len(self._files)).tolist()
         for place in range(first, len(order)):
             file, file_key = self._files[order[place]], derive_key(key, "file", place)
             documents = _resuming(file, file_key, skip) if file.url.startswith("hf://") else file.read(file_key, skip)
             for row, document in enumerate(documents, skip + 1):
-                yield document, (place, row)
+                yield document.as_read(self.corrects_records), (place, row)
             skip = 0
 
 

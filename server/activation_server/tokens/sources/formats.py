@@ -20,14 +20,16 @@ from activation_server.config import Source
 from activation_server.errors import InputError, one_line
 from activation_server.randomness import permutation
 from activation_server.storage.local_file import LocalFile
+from activation_server.tokens.sources.conversations import answer_column, from_arrow
 from activation_server.tokens.sources.documents import (
-    ATTENTION_COLUMN,
     EMPTY,
     MAX_CHARACTERS,
     Document,
     find_column,
     make_document,
     matching_columns,
+    other_columns,
+    read_record,
     too_long,
 )
 
@@ -142,12 +144,13 @@ class DataFile:
             if not isinstance(record, dict):
                 raise InputError(f'{where} is {repr(record)[:40]}, not an object such as {{"text": "..."}}.')
             if column is None or list(record) != names:
-                if column is not None and not matching_columns(list(record), self.source.column):
+                is_answer = self.source.column is None and column == answer_column(record)
+                if column is not None and not is_answer and not matching_columns(list(record), self.source.column):
                     yield EMPTY  # Writers leave out a field that is null.
                     continue
                 names = list(record)
                 column = find_column(names, self.source.column, where)
-            yield make_document(record[column], column, where, record.get(ATTENTION_COLUMN))
+            yield read_record(record[column], record, column, self.source.column, where)
 
     def _json_records(self, file: IO[str]) -> Iterator[tuple[str, object]]:
         label = self.label
@@ -185,7 +188,9 @@ class DataFile:
                 if not "".join(row).strip():
                     yield EMPTY
                 elif len(row) == len(header):
-                    yield make_document(row[index], column, where)
+                    yield read_record(
+                        row[index], dict(zip(header, row, strict=True)), column, self.source.column, where
+                    )
                 else:
                     raise InputError(
                         f"{where} has {len(row)} fields, but the header has {len(header)}. "
@@ -214,21 +219,26 @@ class DataFile:
     def _arrow(self, file: IO[bytes], skip: int) -> Iterator[Document]:
         import pyarrow.ipc
 
-        batches = pyarrow.ipc.set_up_live(file)
+        batches = pyarrow.ipc.open_stream(file)
         yield from self._batch_rows(batches, self._columns(batches.schema.names), 0, skip)
 
     def _columns(self, names: list[str]) -> list[str]:
         column = find_column(names, self.source.column, self.label)
-        return [column, ATTENTION_COLUMN] if ATTENTION_COLUMN in names else [column]
+        return [column, *other_columns(names, column)]
 
     def _batch_rows(self, batches: Iterable[Any], columns: list[str], row: int, skip: int) -> Iterator[Document]:
         label = self.label
         for batch in batches:
             for index in range(skip, len(batch)):
-                value, *attention = (arrow_cell(batch.column(name)[index]) for name in columns)
-                yield make_document(value, columns[0], f"{label}, row {row + index},", *attention)
+                cells = {name: batch.column(name)[index] for name in columns}
+                value, where = arrow_cell(cells[columns[0]]), f"{label}, row {row + index},"
+                yield read_record(value, arrow_record(cells), columns[0], self.source.column, where)
             row += len(batch)
             skip = max(0, skip - len(batch))
+
+
+def arrow_record(cells: dict[str, Any]) -> dict[str, Any]:
+    return {name: from_arrow(arrow_cell(cell), cell.type) for name, cell in cells.items()}
 
 
 def arrow_cell(cell: Any) -> object:

@@ -146,6 +146,7 @@ def _identify(files: list[LocalFile]) -> str:
 def _allow_keys(source: Source, kind: str, keys: set[str]) -> None:
     """A key that would be ignored is a mistake about what will be read."""
     given = source.model_dump(exclude_defaults=True).keys() - {"path", "weight", "repeat", "tokenizer"}
+    given -= {"read_as", "roles", "truncate", "concatenate"}
     if unused := sorted(given - keys):
         raise InputError(f"{source.label} is {kind}, so {' and '.join(unused)} would have no effect. Leave it out.")
 

@@ -37,6 +37,7 @@ class Order:
 class IndexedDocuments(ABC):
     identity: str
     size: int
+    corrects_records = False
 
     @abstractmethod
     def row(self, index: int) -> Document: ...
@@ -48,7 +49,7 @@ class IndexedDocuments(ABC):
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
         order = Order(key, self.size)
         for place in range(start[0], self.size):
-            yield self.row(order[place]), (place + 1, 0, 0, 0)
+            yield self.row(order[place]).as_read(self.corrects_records), (place + 1, 0, 0, 0)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""Turns a conversation into text, as `apply_chat_template` does, and says whose each character is."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from activation_server.errors import InputError, one_line
+from activation_server.storage.digests import digest_json
+from activation_server.tokens.roles import RoleFinder
+from activation_server.tokens.sources.conversations import Conversation, Message
+
+# Some templates write the time, which would change the stream overnight. This macro shadows their clock with Llama 3's
+# own default date. (transformers does not let a function through as a template variable.)
+_DATE = {"Y": "2024", "y": "24", "B": "July", "b": "Jul", "m": "07", "-m": "7", "d": "26", "-d": "26", "A": "Friday"}
+_DATE |= {"a": "Fri", "H": "00", "M": "00", "S": "00"}
+_FILL_DATE = "".join(f" | replace('%{code}', '{value}')" for code, value in _DATE.items())
+_STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILL_DATE + " }}{% endmacro %}\n"
+
+
+class Rendering(NamedTuple):
+    text: str
+    roles: np.ndarray
+    """uint8, one for each character."""
+    is_whole: bool
+    """False if the template left out some of a message, a tool call or the tools."""
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, jinja: str | dict[str, str], is_released: bool = False) -> None:
+        """`tokenizer` gives the special tokens' names. With `is_released`, it takes what release 0.1 took."""
+        self.tokenizer, self.jinja, self._is_released = tokenizer, jinja, is_released
+        self.digest = digest_json([jinja, tokenizer.special_tokens_map])
+        self._named = jinja if isinstance(jinja, dict) else {"default": jinja}
+        self._finder = RoleFinder("".join(self._named.values()))
+
+    def render(self, conversation: Conversation) -> str:
+        # A template would write a missing or structured content as nothing, or as Python's repr.
+        if not conversation.messages or not all(map(self._is_message, conversation.messages)):
+            raise InputError("a conversation must be a list of messages, each with a text 'role' and 'content'.")
+        return self._apply(conversation.tools, conversation.messages)
+
+    def label(self, conversation: Conversation, text: str) -> Rendering:
+        """`text` is `render(conversation)`."""
+        messages, tools = conversation
+        roles, is_whole = self._finder.label(messages, text, functools.partial(self._apply, tools))
+        return Rendering(text, roles, is_whole and all(_tool_name(tool) in text for tool in tools or []))
+
+    def _apply(self, tools: list[Any] | None, messages: list[Message]) -> str:
+        try:
+            jinja = _STOPPED_CLOCK + self._named["tool_use" if tools and "tool_use" in self._named else "default"]
+            return self.tokenizer.apply_chat_template(messages, tools=tools, chat_template=jinja, tokenize=False)
+        except Exception as error:  # A template can raise anything.
+            raise InputError(
+                f"the chat template rejects the conversation: {one_line(error)!r}. "
+                "Set chat_template to a Jinja file that takes it."
+            ) from error
+
+    def _is_message(self, message: object) -> bool:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            return False
+        content = message.get("content")
+        return isinstance(content, str) or (bool(message.get("tool_calls")) and (content is None or self._is_released))
+
+
+def _tool_name(tool: Any) -> str:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return str(function.get("name", "")) if isinstance(function, dict) else ""
