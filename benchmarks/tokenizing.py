@@ -19,6 +19,7 @@ from activation_server.tokens.vocabulary import load_vocabulary
 from benchmarks.measure import Samples, line, verdict
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+CHAT_MODEL = MODEL + "-Instruct"
 SIZES_MB = (40, 400)  # Both are past the shuffle buffer's 16 MiB, below which a corpus is simply read whole.
 TIMED_SEQUENCES = 8192  # Far enough to refill the shuffle buffer.
 TARGET_TOKENS_PER_SECOND = 300_000
@@ -51,7 +52,28 @@ def run(rounds: int) -> list[str]:
         *lines,
         verdict("time to the first sequence, at ten times the size", first / small_first, at_most=1.5),
         verdict("peak memory, at ten times the size", peak / small_peak, at_most=1.1),
+        measure_conversations(rounds),
     ]
+
+
+def measure_conversations(rounds: int, sequences: int = TIMED_SEQUENCES) -> str:
+    """Four turns of 250 characters each, with their roles found."""
+    table = PythonTexts("python:stdlib")
+    rates = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "conversations.jsonl")
+        with path.open("w") as file:
+            for index in range(sequences):
+                text = str(table.row(index % table.size).value)
+                turns = [
+                    {"role": role, "content": text[250 * turn : 250 * (turn + 1)]}
+                    for turn, role in enumerate(["user", "assistant"] * 2)
+                ]
+                file.write(json.dumps({"messages": turns}) + "\n")
+        for _ in range(rounds):
+            rates.append(_measure(path, sequences)[1])
+            shutil.rmtree(path.with_suffix(".state"))
+    return verdict("tokens/s from conversations", Samples(rates), at_least=TARGET_TOKENS_PER_SECOND, spec=",.0f")
 
 
 def _write_corpus(path: Path, megabytes: int) -> None:
@@ -64,15 +86,16 @@ def _write_corpus(path: Path, megabytes: int) -> None:
             file.write(once)
 
 
-def _measure(path: Path) -> tuple[float, float, int]:
+def _measure(path: Path, sequences: int = TIMED_SEQUENCES) -> tuple[float, float, int]:
     """Seconds to the first sequence, tokens a second from a cold start, and the process's peak bytes."""
-    config = Config(models=[MODEL], hook_point="unused", data=[str(path)], state_dir=path.with_suffix(".state"))
+    models = [MODEL, CHAT_MODEL] if path.stem == "conversations" else [MODEL]
+    config = Config(models=models, hook_point="unused", data=[str(path)], state_dir=path.with_suffix(".state"))
     vocabulary = load_vocabulary(config, resolve_checkpoints(config))
     start = time.perf_counter()
     with closing(open_corpus(config, vocabulary)) as corpus:
         tokens = len(corpus.train.get(0).ids)
         first = time.perf_counter() - start
-        tokens += sum(len(corpus.train.get(index).ids) for index in range(1, TIMED_SEQUENCES))
+        tokens += sum(len(corpus.train.get(index).ids) for index in range(1, sequences))
         return first, tokens / (time.perf_counter() - start), _peak_bytes()
 
 

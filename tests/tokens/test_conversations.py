@@ -215,7 +215,7 @@ def test_a_lora_may_resize_the_embeddings(tmp_path, vocabulary_of):
 
     ids = vocabulary_of(entry).encode_conversation(talk("a"))
     config = Config(
-        models=[entry], hook_point="blocks.1.hook_resid_pre", data=["unused"], dtype="float32", device="cpu"
+        models=[entry], hook_point="blocks.1.hook_resid_pre", data=["unused"], seq_len=8, dtype="float32", device="cpu"
     )
     found = Harvester(config, plan_harvest(config, resolve_checkpoints(config))).run([ids])
     expected = tuned(torch.tensor([[259, *ids_of("a")]]), output_hidden_states=True).hidden_states[1]

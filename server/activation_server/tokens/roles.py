@@ -54,7 +54,7 @@ class RoleFinder:
             texts, marked, counts = _marked(messages, mark)
             if (places := _places(text, _try(render, marked), len(texts))) is not None:
                 is_whole = all(
-                    len(found) >= 0.98 * count or not each.value.strip()  # A character may equal its own mark.
+                    len(found) >= count or not each.value.strip()
                     for each, found, count in zip(texts, places, counts, strict=True)
                 )
                 break
@@ -198,6 +198,8 @@ def _spans(text: str, value: str, places: np.ndarray) -> list[tuple[int, int]]:
         spans[0][0] -= at
     if (at := core.rfind(text[last_start:last_end])) >= 0 and text.startswith(core[at:], last_start):
         spans[-1][1] = last_start + len(core) - at
+    while (start := spans[0][0]) and text[start - 1] in "\"'" and text[start - 1 : spans[0][1]] in core:
+        spans[0][0] -= 1
     return [(start, end) for start, end in spans]
 
 

@@ -140,7 +140,8 @@ class TokenLog:
         except FileNotFoundError:
             return None
         body = content[8:]
-        return json.loads(body) if body and content[:8] == b"%08x" % zlib.crc32(body) else None
+        commit = json.loads(body) if body and content[:8] == b"%08x" % zlib.crc32(body) else {}
+        return commit if "sequences" in commit else None
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -52,7 +52,9 @@ def read_conversation(cell: object, sides: Mapping[str, Any], is_answer: bool = 
     messages = _messages(cell)
     if messages is None and not is_answer:
         return None
-    sides = {name.strip().lower(): value for name, value in sides.items() if isinstance(value, str | list) and value}
+    sides = {
+        name.strip().lower(): value for name, value in sides.items() if isinstance(value, str | list | dict) and value
+    }
     if messages is None:
         answer = str(cell) if isinstance(cell, int | float) else cell
         messages = [*_question(sides), _message({"role": "assistant", "content": answer})]
