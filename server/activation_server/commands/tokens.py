@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from activation_server.commands.settings import config_from
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import resolve_checkpoints
@@ -28,6 +27,7 @@ _LOW_FILL = 0.5
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from activation_server.commands.settings import config_from  # It imports grpc.
     from activation_server.harvest.plan import plan_harvest  # It imports torch.
 
     config = config_from(arguments)
