@@ -119,7 +119,9 @@ THINKING = talk("q", '<think>\nso\n</think>\n\n"It is" 42.')
         (EACH % ("messages if m.role != 'system'", "m.content"), talk("q", system="s"), "q", True),
     ],
 )
-def test_roles_are_found_under_any_template(tmp_path, corpus_of, template, messages, expected, is_shortened):
+@pytest.mark.parametrize("extra", [{}, {"name": "a key that rules out the outline"}])
+def test_roles_are_found_under_any_template(tmp_path, corpus_of, template, messages, expected, is_shortened, extra):
+    messages = [each | extra for each in messages]
     model = save_weightless(tmp_path / "model", byte_tokenizer(chat_template=template))
     corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}]), models=[model], seq_len=256)
     roles = [each["role"] for each in messages if each["role"] != "system" or "!= 'system'" not in template]

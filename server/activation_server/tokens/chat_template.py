@@ -7,7 +7,7 @@ import numpy as np
 
 from activation_server.errors import InputError, one_line
 from activation_server.storage.digests import digest_json
-from activation_server.tokens.roles import RoleFinder
+from activation_server.tokens.roles import Outline, RoleFinder
 from activation_server.tokens.sources.conversations import Conversation, Message
 
 # Some templates write the time, which would change the stream overnight. This macro shadows their clock with Llama 3's
@@ -33,6 +33,7 @@ class ChatTemplate:
         self.digest = digest_json([jinja, tokenizer.special_tokens_map])
         self._named = jinja if isinstance(jinja, dict) else {"default": jinja}
         self._finder = RoleFinder("".join(self._named.values()))
+        self._outline = functools.lru_cache(256)(lambda roles: Outline(roles, functools.partial(self._apply, None)))
 
     def render(self, conversation: Conversation) -> str:
         # A template would write a missing or structured content as nothing, or as Python's repr.
@@ -43,7 +44,9 @@ class ChatTemplate:
     def label(self, conversation: Conversation, text: str) -> Rendering:
         """`text` is `render(conversation)`."""
         messages, tools = conversation
-        roles, is_whole = self._finder.label(messages, text, functools.partial(self._apply, tools))
+        is_plain = not tools and all(message.keys() == {"role", "content"} for message in messages)
+        found = is_plain and self._outline(tuple(message["role"] for message in messages)).label(messages, text)
+        roles, is_whole = found or self._finder.label(messages, text, functools.partial(self._apply, tools))
         return Rendering(text, roles, is_whole and all(_tool_name(tool) in text for tool in tools or []))
 
     def _apply(self, tools: list[Any] | None, messages: list[Message]) -> str:

@@ -91,6 +91,29 @@ class RoleFinder:
         return "".join(parts)
 
 
+class Outline:
+    """What a template writes around the contents of plain messages that have these roles. It saves a rendering."""
+
+    def __init__(self, roles: tuple[str, ...], render: Render) -> None:
+        # The wide spaces show which ends of a content the template trims.
+        messages = [{"role": role, "content": f"\u2003\ue000{at}\ue000\u2003"} for at, role in enumerate(roles)]
+        parts = re.split("(\u2003?)\ue000(\\d+)\ue000(\u2003?)", _try(render, messages) or "")
+        self._between = parts[::4]
+        self._slots = list(zip(parts[1::4], map(int, parts[2::4]), parts[3::4], strict=True))
+        self._is_whole = {at for _, at, _ in self._slots} == set(range(len(roles)))
+
+    def label(self, messages: list[Message], text: str) -> Labels | None:
+        """None unless the outline, filled with the contents, is exactly `text`."""
+        pieces, roles = [self._between[0]], [TEMPLATE_ROLE]
+        for (left, at, right), between in zip(self._slots, self._between[1:], strict=True):
+            content = messages[at]["content"] if left else messages[at]["content"].lstrip()
+            pieces += [content if right else content.rstrip(), between]
+            roles += [_role(messages[at]), TEMPLATE_ROLE]
+        if not self._is_whole or "".join(pieces) != text:
+            return None
+        return Labels(np.array(roles, np.uint8).repeat(list(map(len, pieces))), is_whole=True)
+
+
 def token_roles(roles: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """A token has a message's role if it holds any of the message's characters. `offsets` is [tokens, 2]."""
     owned = np.append(np.flatnonzero(roles != TEMPLATE_ROLE), len(roles))

@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -125,7 +126,7 @@ class Vocabulary:
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             encodings = backend.encode_batch(texts, add_special_tokens=False)
             rows = [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
-            offsets = [np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2) for encoding in encodings]
+            offsets = [np.fromiter(chain.from_iterable(each.offsets), np.int64).reshape(-1, 2) for each in encodings]
         else:
             rows = self._encode(tokenizer, texts)
             offsets = [_find_offsets(text, self.pieces(ids, corrected)) for text, ids in zip(texts, rows, strict=True)]
