@@ -1,4 +1,4 @@
-"""Small files in `state_dir` that hold what was learnt from the hub, so that a restart need not ask it.
+"""Small files in `state_dir` that hold what was learnt from the hub or the data, so that a restart need not read it.
 
 A note is a CRC-32 in hex, then JSON. Any note can be made again, so one that is lost or damaged is no error.
 """
@@ -19,9 +19,9 @@ FORMAT_VERSION = 1
 
 
 class Note:
-    def __init__(self, state_dir: Path, kind: str, subject: object) -> None:
+    def __init__(self, state_dir: Path, kind: str, subject: object, folder: str = "hub") -> None:
         """`subject` is a JSON value with everything that the content depends on."""
-        self._path = state_dir / "hub" / f"{kind}-{digest_json(subject)}.v{FORMAT_VERSION}"
+        self._path = state_dir / folder / f"{kind}-{digest_json(subject)}.v{FORMAT_VERSION}"
 
     def read(self) -> Any:
         """None if there is nothing to trust."""
@@ -30,7 +30,7 @@ class Note:
         except OSError:
             return None
         if content[:8] != _checksum(content[8:]):
-            logger.warning("%r is damaged, so it is made again from the hub.", str(self._path))
+            logger.warning("%r is damaged, so it is made again.", str(self._path))
             return None
         return json.loads(content[8:])
 

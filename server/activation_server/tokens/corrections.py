@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
+from activation_server.storage import outages
 from activation_server.storage.hub_notes import Note
 from activation_server.tokens.sequencer import Sequencer
 from activation_server.tokens.sources.documents import START, Document, Documents
@@ -33,7 +34,7 @@ def survey(config: Config, vocabulary: Vocabulary, source: Source, documents: Do
         return _survey(Sequencer(config, vocabulary, source), documents)[0]
     reading = source.model_dump(include={"column", "separator", "sample_by"})
     subject = [documents.identity, reading, vocabulary.fingerprint(), vocabulary.corrected_digest]
-    note = Note(config.state_dir, "survey", subject)
+    note = Note(config.state_dir, "survey", subject, folder="surveys")
     if saved := note.read():
         return Survey(**saved)
     found, is_sound = _survey(Sequencer(config, vocabulary, source), documents)
@@ -76,7 +77,9 @@ def _survey(sequencer: Sequencer, documents: Documents) -> tuple[Survey, bool]:
                     break
             else:
                 is_whole = True
-    except InputError:  # The stream meets the fault in its own time.
-        is_sound = False
+    except InputError as error:
+        if isinstance(error, outages.GaveUp):  # An outage must not decide how a source is read.
+            raise
+        is_sound = False  # The stream meets the fault in its own time.
     kinds = sorted({document.as_read(corrected=True).kind for document in head})
     return Survey(kinds, any(map(sequencer.needs_correction, head)), is_whole), is_sound
