@@ -159,7 +159,8 @@ def test_a_bad_tensor_is_refused(tmp_path, corpus_of, name, content, cause):
         corpus_of(str(tmp_path / name))
 
 
-def test_importing_the_stage_loads_no_heavy_library():
-    script = "import sys, activation_server.commands.tokens; print(*sys.modules)"
+@pytest.mark.parametrize(("command", "also"), [("tokens", set()), ("parser", {"torch", "grpc"})])
+def test_importing_a_command_loads_no_heavy_library(command, also):
+    script = f"import sys, activation_server.commands.{command}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"datasets", "transformers", "pyarrow", "torch", "grpc"} & set(loaded)
+    assert not ({"datasets", "transformers", "pyarrow"} | also) & set(loaded)

@@ -12,12 +12,16 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from activation_client.layout import ROLES
+from activation_server.commands.settings import config_from
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
+from activation_server.harvest.plan import plan_harvest
 from activation_server.models.checkpoints import resolve_checkpoints
 from activation_server.tokens.corpus import open_corpus
 from activation_server.tokens.mixing import shares
-from activation_server.tokens.roles import ROLES, TEMPLATE_ROLE
+from activation_server.tokens.packing import count_groups
+from activation_server.tokens.roles import TEMPLATE_ROLE
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
 from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
@@ -27,9 +31,6 @@ _LOW_FILL = 0.5
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from activation_server.commands.settings import config_from  # It imports grpc.
-    from activation_server.harvest.plan import plan_harvest  # It imports torch.
-
     config = config_from(arguments)
     # The data may well be checked on a machine without the config's GPUs.
     models = [model.model_copy(update={"device": None}) for model in config.models]
@@ -47,7 +48,7 @@ def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int 
     kept = np.zeros((len(config.data), len(ROLES)), dtype=np.int64)
     samples: dict[int, TokenSequence] = {}
     tallies = []
-    lengths = []
+    lengths, sizes = [], []
     for shard in range(config.shards):
         read = 0
         with (
@@ -64,6 +65,7 @@ def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int 
                     samples[source] = max(
                         samples.get(source, sequence), sequence, key=lambda each: _merit(config, each)
                     )
+                sizes.append(len(sequence.ids))
                 read += 1
                 progress.update()
             tallies.append(corpus.train.tallies())
@@ -71,7 +73,7 @@ def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int 
 
     print(f"{sum(lengths):,} sequences, {kept.sum():,} tokens served")
     _print_mix(config, kept)
-    _print_fill(config, int(kept.sum()), sum(lengths))
+    _print_fill(config, int(kept.sum()), sizes)
     print("\nSamples")
     for _, sequence in sorted(samples.items()):
         _print_sample(vocabulary, sequence)
@@ -100,17 +102,16 @@ def _role_shares(counts: np.ndarray) -> str:
     return ", ".join(f"{role} {count / counts.sum():.1%}" for role, count in zip(ROLES, counts, strict=True) if count)
 
 
-def _print_fill(config: Config, rows: int, sequences: int) -> None:
-    fill = rows / max(1, sequences) / config.rows_per_sequence
+def _print_fill(config: Config, rows: int, sizes: list[int]) -> None:
+    """`sizes` are the sequences' lengths."""
+    groups = count_groups(sizes, config.seq_len) if config.packing else len(sizes)
+    mean, unit = rows / max(1, groups), "a packed group" if config.packing else "a sequence"
     print(
-        f"\nBuffer\n  {fill:.1%} full: {rows / max(1, sequences):,.1f} of {config.rows_per_sequence:,} rows a sequence"
+        f"\nBuffer\n  {mean / config.rows_per_sequence:.1%} full: {mean:,.1f} of {config.rows_per_sequence:,} rows {unit}"
     )
-    if fill < _LOW_FILL:
-        print("  So batches are less well mixed than buffer_mult says. If sequences are short, set packing = true.")
-
-
-def _is_conversation(sequence: TokenSequence) -> bool:
-    return any(ROLES[role] not in ("text", "unknown") for role in np.unique(np.asarray(sequence.roles)))
+    if mean < _LOW_FILL * config.rows_per_sequence:
+        remedy = "Raise buffer_mult" if config.packing else "If sequences are short, set packing = true"
+        print(f"  So batches are less well mixed than buffer_mult says. {remedy}.")
 
 
 def _merit(config: Config, sequence: TokenSequence) -> tuple[bool, bool]:
@@ -122,7 +123,7 @@ def _merit(config: Config, sequence: TokenSequence) -> tuple[bool, bool]:
 
 
 def _print_sample(vocabulary: Vocabulary, sequence: TokenSequence) -> None:
-    if not _is_conversation(sequence):
+    if not sequence.is_conversation:
         _show(f"  {sequence.source!r}: {vocabulary.decode(sequence.ids[:_SAMPLE_TOKENS])!r}")
         return
     _show(f"  {sequence.source!r}:")

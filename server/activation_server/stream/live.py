@@ -151,7 +151,8 @@ class LiveStream:
             )
         else:
             found = self.sequences.get(sequence)
-        tokens, text = self.vocabulary.pieces(found.ids), self.vocabulary.decode(found.ids)
+        shown = found.ids, found.is_conversation
+        tokens, text = self.vocabulary.pieces(*shown), self.vocabulary.decode(*shown)
         return Trace(found.ids.tolist(), tokens, text, found.source)
 
     def dropped(self) -> dict[str, int]:

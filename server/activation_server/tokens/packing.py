@@ -105,3 +105,10 @@ def pack(lengths: np.ndarray, seq_len: int) -> np.ndarray:
         places[stretches, sequence] = place = (room[:, : step + 1] >= length[:, None]).argmax(axis=1)
         room[stretches, place] -= length
     return places
+
+
+def count_groups(lengths: list[int], seq_len: int) -> int:
+    stretches = (
+        np.array([lengths[first : first + PACKED_TOGETHER]]) for first in range(0, len(lengths), PACKED_TOGETHER)
+    )
+    return sum(int(pack(stretch, seq_len).max()) + 1 for stretch in stretches)

@@ -7,16 +7,14 @@ moves, trims or repeats a text, the two renderings differ just where that text i
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from activation_server.config.schema import Role
+from activation_client.layout import ROLES
 from activation_server.errors import InputError
 from activation_server.tokens.sources.conversations import Message
 
-ROLES: tuple[str, ...] = get_args(Role)
-"""Equal to the client's, which cannot be imported without torch."""
 TEXT_ROLE, TEMPLATE_ROLE, UNKNOWN_ROLE = map(ROLES.index, ("text", "template", "unknown"))
 _ROLE_OF = {name: ROLES.index(name) for name in ("system", "user", "assistant", "tool")}
 _ROLE_OF |= {"developer": _ROLE_OF["system"], "ipython": _ROLE_OF["tool"], "model": _ROLE_OF["assistant"]}

@@ -5,6 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from activation_client.layout import ROLES
+
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -18,6 +20,10 @@ class TokenSequence:
     """That table's index."""
     roles: np.ndarray | None = None
     """uint8 [length]: indices into `ROLES`. None if all are unknown."""
+
+    @property
+    def is_conversation(self) -> bool:
+        return self.roles is not None and any(ROLES[role] not in ("text", "unknown") for role in np.unique(self.roles))
 
 
 class Sequences(Protocol):
