@@ -21,7 +21,7 @@ from activation_server.config import Source
 from activation_server.errors import InputError
 from activation_server.storage import local_file
 from activation_server.storage.local_file import LocalFile
-from activation_server.tokens.sources import lookup, tables
+from activation_server.tokens.sources import lookup, tensors
 from activation_server.tokens.sources.documents import MAX_CHARACTERS
 from activation_server.tokens.sources.lookup import open_source
 from tests import tiny
@@ -158,7 +158,7 @@ def test_there_may_be_more_files_than_can_be_open(tmp_path, corpus_of):
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint16])
 @pytest.mark.parametrize("held_bytes", [0, 1 << 20])
 def test_rows_are_found_in_any_layout_of_a_tensor(view, dtype, held_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_HELD_BYTES", held_bytes)
+    monkeypatch.setattr(tensors, "_HELD_BYTES", held_bytes)
     tensor = view(torch.arange(35).reshape(5, 7).to(dtype))
     torch.save(tensor, tmp_path / "a.pt")
     np.save(tmp_path / "a.npy", tensor.numpy())

@@ -56,6 +56,10 @@ class Source(Table):
     """How to read local files, if their names do not say."""
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """The character between CSV fields. By default a comma, or a tab in .tsv files."""
+    quoting: bool = True
+    """If false, a quotation mark in a CSV or TSV file is a character like any other."""
+    dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
+    """The type of the ids in a token file that has no header."""
     sample_by: Literal["line", "paragraph", "document"] | None = None
     """What one document of a text file is: a line (the default), a paragraph, or the whole file."""
 

@@ -22,7 +22,7 @@ class TorchFile:
             self.content: Any = torch.load(stream, map_location="meta", weights_only=True)
             """What was saved, with its tensors on the meta device."""
         stored = [record for record in records if record.compress_type == zipfile.ZIP_STORED]
-        self._sizes = {_start(file, record): record.file_size for record in stored}
+        self._sizes = {record_start(file, record): record.file_size for record in stored}
 
     def offset(self, tensor: Any) -> int | None:
         """Where its first element is. None if a zip tool has repacked the file, which torch's offsets overlook."""
@@ -33,6 +33,7 @@ class TorchFile:
         return start + tensor.storage_offset() * tensor.element_size()
 
 
-def _start(file: LocalFile, record: zipfile.ZipInfo) -> int:
+def record_start(file: LocalFile, record: zipfile.ZipInfo) -> int:
+    """Where the content of a zip archive's record begins."""
     lengths = _LOCAL_HEADER.unpack(file.read(record.header_offset, _LOCAL_HEADER.size))
     return record.header_offset + _LOCAL_HEADER.size + sum(lengths)

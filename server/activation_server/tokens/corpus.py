@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from activation_server.config import Config
+from activation_server.config import Config, Source
 from activation_server.errors import InputError
 from activation_server.storage import outages
 from activation_server.storage.digests import digest_json
@@ -23,6 +23,7 @@ from activation_server.tokens.sources.documents import Documents, ShardDocuments
 from activation_server.tokens.sources.hub import HubFiles
 from activation_server.tokens.sources.lookup import open_remembering
 from activation_server.tokens.sources.tables import IndexedDocuments
+from activation_server.tokens.sources.tensors import Tensors
 from activation_server.tokens.token_log import TokenLog
 from activation_server.tokens.token_rows import TokenRows, segments_per_row
 from activation_server.tokens.validation import HeldOut, hold_out, hold_out_once, interleave
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 TOKEN_ORDER_VERSION = 1
 """Raise it with any change to which sequences a config gives, their order, or their masks."""
 
-_READING_KEYS = {"repeat", "column", "streaming", "separator", "sample_by"}
+_READING_KEYS = {"repeat", "column", "streaming", "separator", "sample_by", "quoting", "dtype"}
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
     _check(config, vocabulary)
     turn = Turn(shard, config.shards)
     sequencers = [Sequencer(config, vocabulary, source) for source in config.data]
-    training = [open_remembering(source, config.state_dir) for source in config.data]
+    training = [_open(config, vocabulary, source) for source in config.data]
     own_splits = {
-        index: open_remembering(source, config.state_dir, validation=True)
+        index: _open(config, vocabulary, source, validation=True)
         for index, source in enumerate(config.data)
         if source.validation_split and config.validation_rows
     }
@@ -94,6 +95,23 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
         enders = " or ".join(repr(source.path) for source in config.data if not source.repeat)
         logger.info("The epoch ends when %s runs out; what is left of the other sources is not read.", enders)
     return Corpus(train, interleave(held, mix), fingerprint)
+
+
+def _open(config: Config, vocabulary: Vocabulary, source: Source, validation: bool = False) -> Documents:
+    documents = open_remembering(source, config.state_dir, validation)
+    if isinstance(documents, Tensors):
+        documents.divide_flat(config.seq_len, vocabulary.bos)
+    named = getattr(documents, "tokenizer", None)
+    if named and not source.tokenizer and source.read_as != "0.1" and named != config.models[0].name:
+        labelled = source.model_copy(update={"tokenizer": named})
+        try:
+            outages.retry(HUB, partial(vocabulary.check_source, labelled, config.trust_remote_code))
+        except InputError as error:
+            raise InputError(
+                f"the sae_lens.json of {source.label} names the tokenizer {named!r}, and {error} If that tokenizer has "
+                'another name here, set tokenizer to it. To serve the ids unchecked, set read_as = "0.1".'
+            ) from error
+    return documents
 
 
 def _hold_out(

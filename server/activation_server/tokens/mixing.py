@@ -12,6 +12,7 @@ from activation_server.randomness import derive_key, permutation
 from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.sources.documents import START, Bookmark, Document, Documents
+from activation_server.tokens.sources.formats import NO_COLUMN
 
 # A bundle is the documents that are tokenized in one call, and whose sequences are shuffled together.
 # Changing either bound changes the order.
@@ -114,7 +115,7 @@ class SourceReader:
         bundle, size = [], 0
         for document, cursor in documents:
             if document.value is None:
-                counts["documents_empty"] += 1
+                counts["documents_without_column" if document is NO_COLUMN else "documents_empty"] += 1
             elif self._held_out and document.digest() in self._held_out:
                 counts["documents_held_out"] += 1
             else:

@@ -1,6 +1,7 @@
 """Shuffles files that can only be read from front to back."""
 
 import itertools
+import logging
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
@@ -8,11 +9,14 @@ from activation_server.randomness import derive_key, permutation
 from activation_server.storage import outages
 from activation_server.storage.hub_client import HUB
 from activation_server.tokens.sources.documents import EMPTY, Bookmark, Document
-from activation_server.tokens.sources.formats import DataFile
+from activation_server.tokens.sources.formats import NO_COLUMN, DataFile
+
+logger = logging.getLogger(__name__)
 
 # The shuffle buffer's bounds. Changing either changes the order.
 BUFFER_BYTES = 16 << 20
 BUFFER_DOCUMENTS = 65_536
+_SUSPICIOUSLY_EMPTY = 10_000
 
 
 class StreamedFiles:
@@ -22,6 +26,11 @@ class StreamedFiles:
     and how much of it has been taken.
     """
 
+    is_corrected = False
+    """Release 0.1 read this source otherwise."""
+    tokenizer: str | None = None
+    """The tokenizer that the data's own metadata names."""
+
     def __init__(self, files: list[DataFile], identity: str) -> None:
         self._files = files
         self.identity = identity
@@ -30,13 +39,14 @@ class StreamedFiles:
         fill, file, row, taken = start
         with closing(self._read(key, file, row)) as documents:
             while True:
-                buffer, empty, following = _fill(documents)
+                buffer, empty, lacking, following = _fill(documents, self._files[0].source.label)
                 if following is None:
                     return
                 # Empty documents take no part in the order, so blank lines in a file do not change it.
                 order = permutation(derive_key(key, "buffer", fill), len(buffer)).tolist()
                 for place in range(taken, empty + len(buffer)):
-                    yield EMPTY if place < empty else buffer[order[place - empty]], (fill, file, row, place + 1)
+                    skipped = NO_COLUMN if place < lacking else EMPTY
+                    yield skipped if place < empty else buffer[order[place - empty]], (fill, file, row, place + 1)
                 fill, (file, row), taken = fill + 1, following, 0
                 buffer.clear()
 
@@ -69,17 +79,23 @@ def _resuming(file: DataFile, key: int, skip: int) -> Iterator[Document]:
                 raise
 
 
-def _fill(documents: Iterator[tuple[Document, tuple[int, int]]]) -> tuple[list[Document], int, tuple[int, int] | None]:
-    """The documents of one fill, how many empty ones it passed, and where the next begins (None at the end)."""
+def _fill(
+    documents: Iterator[tuple[Document, tuple[int, int]]], label: str
+) -> tuple[list[Document], int, int, tuple[int, int] | None]:
+    """The documents of one fill, how many empty ones it passed, how many of those lacked the column, and where the
+    next fill begins (None at the end)."""
     buffer: list[Document] = []
-    size = empty = 0
+    size = empty = lacking = 0
     following = None
     for document, following in documents:  # noqa: B007
-        if document is EMPTY:
+        if document is EMPTY or document is NO_COLUMN:
             empty += 1
+            lacking += document is NO_COLUMN
+            if empty == _SUSPICIOUSLY_EMPTY and not buffer:
+                logger.warning("%s has given %d empty documents and no other. Check its column.", label, empty)
             continue
         buffer.append(document)
         size += document.size
         if size >= BUFFER_BYTES or len(buffer) >= BUFFER_DOCUMENTS:
             break
-    return buffer, empty, following
+    return buffer, empty, lacking, following

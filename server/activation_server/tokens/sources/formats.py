@@ -7,11 +7,12 @@ import gzip
 import io
 import itertools
 import json
+import logging
 import lzma
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from dataclasses import dataclass, field
+from pathlib import PurePath, PurePosixPath
 from typing import IO, Any
 
 import fsspec
@@ -30,6 +31,11 @@ from activation_server.tokens.sources.documents import (
     matching_columns,
     too_long,
 )
+from activation_server.tokens.sources.json_layouts import layout_advice, multiline_advice
+
+logger = logging.getLogger(__name__)
+
+NO_COLUMN = Document(None, "a record that lacks the column")
 
 
 def _open_zstd(file: IO[bytes]) -> Any:
@@ -46,7 +52,7 @@ _COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
-FORMATS = {
+FORMATS_0_1 = {
     ".txt": "text",
     ".jsonl": "json",
     ".ndjson": "json",
@@ -58,17 +64,34 @@ FORMATS = {
     ".npy": "tensor",
     ".pt": "tensor",
 }
+"""The endings that release 0.1 knew."""
+FORMATS = FORMATS_0_1 | dict.fromkeys([".pth", ".npz", ".safetensors", ".bin"], "tensor")
+FORMATS |= {".pq": "parquet", ".feather": "arrow", ".arrows": "arrow", ".ipc": "arrow"}
+_CODE = {".py", ".ipynb", ".sh", ".c", ".h", ".cc", ".cpp", ".cu", ".rs", ".go", ".java", ".js", ".jsx", ".ts", ".tsx"}
+_CODE |= {".rb", ".r", ".jl", ".lua", ".yaml", ".yml", ".toml", ".html", ".htm", ".xhtml", ".php", ".vue", ".jinja"}
+_QUOTING_ADVICE = "If its quotation marks are part of the text, set quoting = false."
 _CSV_ADVICE = (
     ' The header must be the first line, with no title above it; for semicolons, set separator = ";", or for tabs '
     'separator = "\\t".'
 )
 _ARROW_BATCH_ROWS = 256
+_PARQUET_BLOCK_BYTES = 8 << 10
+_SEARCHED_RECORDS = 1000
+"""A JSON file is refused if this many records at its start all lack the column."""
 
 
 def suffix_of(name: str) -> str:
     """The suffix that names the format: '.jsonl' for 'a.jsonl.zst'."""
     path = PurePosixPath(name.lower())
     return (path.with_suffix("") if path.suffix in _COMPRESSIONS else path).suffix
+
+
+def is_compressed(name: str) -> bool:
+    return PurePosixPath(name.lower()).suffix in _COMPRESSIONS
+
+
+def is_code(path: PurePath) -> bool:
+    return suffix_of(path.name) in _CODE
 
 
 @dataclass(frozen=True)
@@ -79,6 +102,8 @@ class DataFile:
     source: Source
     local: LocalFile | None = None
     """A local file, as it was when it was fingerprinted."""
+    warned: set[str] = field(default_factory=set, compare=False)
+    """The causes that have been warned of. A source's files share it."""
 
     @property
     def label(self) -> str:
@@ -87,6 +112,14 @@ class DataFile:
     @property
     def separator(self) -> str:
         return self.source.separator or ("\t" if suffix_of(self.url) == ".tsv" else ",")
+
+    @property
+    def _binary_advice(self) -> str:
+        if ".tar" in PurePosixPath(self.url.lower()).suffixes:
+            return "Unpack the archive."
+        if FORMATS.get(suffix_of(self.url)) in ("text", "json", "csv"):
+            return "Save it as UTF-8."
+        return "If it holds token ids, leave format out, and for bare ids set dtype. If it is text, save it as UTF-8."
 
     def read(self, key: int, skip: int) -> Iterator[Document]:
         """The documents after the first `skip`, empty ones included. `key` orders a Parquet file's row groups."""
@@ -103,17 +136,26 @@ class DataFile:
         except InputError:
             raise
         except UnicodeDecodeError as error:
-            raise InputError(f"{self.label} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+            raise InputError(f"{self.label} is not UTF-8 text ({error.reason}). {self._binary_advice}") from error
         except Exception as error:  # Codecs, pyarrow and the hub's client share no base class.
             raise InputError(f"{self.label} cannot be read as {self.format}: {one_line(error)}") from error
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
         decompress = _COMPRESSIONS.get(PurePosixPath(self.url.lower()).suffix, nullcontext)
-        # Not fsspec.open, which would take brackets and stars in a file's name for a pattern.
-        raw = self.local.open() if self.local else fsspec.filesystem("hf").open(self.url, "rb")
+        # Row groups are read in a shuffled order, so whatever was read ahead of one would be thrown away.
+        is_shuffled = self.format == "parquet"
+        if self.local:
+            raw = self.local.open(_PARQUET_BLOCK_BYTES) if is_shuffled else self.local.open()
+        else:  # Not fsspec.open, which would take brackets and stars in a file's name for a pattern.
+            raw = fsspec.filesystem("hf").open(self.url, "rb", cache_type="none" if is_shuffled else "readahead")
         with raw, decompress(raw) as file:
             yield file
+
+    def _warn(self, cause: str, message: str) -> None:
+        if cause not in self.warned:
+            self.warned.add(cause)
+            logger.warning("%s", message)
 
     def _text(self, file: IO[str]) -> Iterator[Document]:
         label = self.label
@@ -126,7 +168,7 @@ class DataFile:
             if len(text) > MAX_CHARACTERS:
                 raise too_long(f"{label}, read with sample_by = {self.source.sample_by!r},")
             if "\0" in text:
-                raise InputError(f"{label} has NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+                raise InputError(f"{label} has NUL bytes, so it is binary or UTF-16. {self._binary_advice}")
             yield make_document(text.rstrip("\n"), "text", label)
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
@@ -138,16 +180,37 @@ class DataFile:
     def _json(self, file: IO[str]) -> Iterator[Document]:
         names: list[str] = []
         column = None
-        for where, record in self._json_records(file):
-            if not isinstance(record, dict):
-                raise InputError(f'{where} is {repr(record)[:40]}, not an object such as {{"text": "..."}}.')
+        for where, record in self._json_objects(file):
             if column is None or list(record) != names:
-                if column is not None and not matching_columns(list(record), self.source.column):
-                    yield EMPTY  # Writers leave out a field that is null.
+                if not matching_columns(list(record), self.source.column):
+                    self._warn(
+                        "column",
+                        f"{where} has the columns {[name[:60] for name in record][:40]}, and not the data's. It is "
+                        "skipped, and counted with others like it as documents_without_column. If they hold data "
+                        "too, move them to a file with a [[data]] table of its own.",
+                    )
+                    yield NO_COLUMN
                     continue
                 names = list(record)
                 column = find_column(names, self.source.column, where)
+                if advice := layout_advice(record, column):
+                    raise InputError(f"{where} {advice}")
             yield make_document(record[column], column, where, record.get(ATTENTION_COLUMN))
+
+    def _json_objects(self, file: IO[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Refuses a file that lacks the column before it gives any record, so that none is first said to be skipped."""
+        records = itertools.starmap(_json_object, self._json_records(file))
+        first = []
+        for where, record in itertools.islice(records, _SEARCHED_RECORDS):
+            first.append((where, record))
+            if matching_columns(list(record), self.source.column):
+                return itertools.chain(first, records)
+        for where, record in first[:1]:
+            if len(first) == 1 and (advice := layout_advice(record)):
+                raise InputError(f"{where} {advice}")
+            others = f" Nor do the next {len(first) - 1:,} records." if first[1:] else ""
+            find_column(list(record), self.source.column, where, others)
+        return iter(first)
 
     def _json_records(self, file: IO[str]) -> Iterator[tuple[str, object]]:
         label = self.label
@@ -158,6 +221,8 @@ class DataFile:
             try:
                 value = json.loads(line + file.read() if is_array else line.rstrip("\n"))
             except json.JSONDecodeError as error:
+                if not is_array and (advice := multiline_advice(line, file)):
+                    raise InputError(f"{label}, line {number}, {advice}") from error
                 raise InputError(
                     f"{label}, line {number + error.lineno - 1}, is not valid JSON ({error.msg}: column "
                     f"{error.colno}). Write one whole object on each line, or one array in a .json file."
@@ -169,8 +234,10 @@ class DataFile:
 
     def _csv(self, file: IO[str]) -> Iterator[Document]:
         csv.field_size_limit(2**31 - 1)  # The default refuses documents over 128 KiB.
-        rows = csv.reader(file, delimiter=self.separator, strict=True)
-        label, above = self.label, 0
+        quoting: Any = csv.QUOTE_MINIMAL if self.source.quoting else csv.QUOTE_NONE
+        reader = functools.partial(csv.reader, file, delimiter=self.separator, quoting=quoting, strict=True)
+        rows = reader()
+        label, above, line = self.label, 0, 1
         try:
             header = next((row for row in rows if "".join(row).strip()), None)
             if header is None:
@@ -179,23 +246,38 @@ class DataFile:
             index = header.index(column)
             # Under a header like "id, text", the space belongs to the separator. Otherwise it belongs to the text.
             above, spaced = rows.line_num, header[-1].startswith(" ")
-            rows = csv.reader(file, delimiter=self.separator, strict=True, skipinitialspace=spaced)
+            rows, line = reader(skipinitialspace=spaced), above + 1
             for row in rows:
-                where = f"{label}, line {above + rows.line_num},"
+                where, spans_lines = f"{label}, line {line},", above + rows.line_num > line
+                line = above + rows.line_num + 1
                 if not "".join(row).strip():
                     yield EMPTY
                 elif len(row) == len(header):
+                    if spans_lines and self._seems_several_rows(row):
+                        self._warn(
+                            "quoting",
+                            f"{where} opens a quotation that closes on line {line - 1}, so these lines are read as "
+                            f"one document, though each looks like a row. {_QUOTING_ADVICE}",
+                        )
                     yield make_document(row[index], column, where)
                 else:
                     raise InputError(
                         f"{where} has {len(row)} fields, but the header has {len(header)}. "
-                        f"Put quotes around text that holds {self.separator!r} or a line break, or set separator."
+                        f"Put quotes around text that holds {self.separator!r} or a line break"
+                        + (", or set separator." if self.source.quoting else ", and leave quoting out.")
+                        + (f" {_QUOTING_ADVICE}" if spans_lines else "")
                     )
         except csv.Error as error:
             raise InputError(
-                f"{label}, line {above + rows.line_num}, is not valid CSV ({one_line(error)}). "
-                f"Check its quotes, and that its separator is {self.separator!r}."
+                f"{label}, line {line}, is not valid CSV ({one_line(error)}). {_QUOTING_ADVICE} "
+                f"Otherwise check its quotes, and that its separator is {self.separator!r}."
             ) from error
+
+    def _seems_several_rows(self, row: list[str]) -> bool:
+        if len(row) == 1 and self.separator != "\t":  # Any line would pass, and CSV writers do quote.
+            return False
+        lines = filter(None, self.separator.join(row).split("\n"))
+        return all(line.count(self.separator) == len(row) - 1 for line in lines)
 
     def _parquet(self, file: IO[bytes], key: int, skip: int) -> Iterator[Document]:
         import pyarrow.parquet
@@ -214,8 +296,13 @@ class DataFile:
     def _arrow(self, file: IO[bytes], skip: int) -> Iterator[Document]:
         import pyarrow.ipc
 
-        batches = pyarrow.ipc.open_stream(file)
-        yield from self._batch_rows(batches, self._columns(batches.schema.names), 0, skip)
+        is_stream = True
+        if file.seekable():  # The file format, which is also Feather's, is read from its end.
+            is_stream = file.read(6) != b"ARROW1"
+            file.seek(0)
+        reader = pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        yield from self._batch_rows(batches, self._columns(reader.schema.names), 0, skip)
 
     def _columns(self, names: list[str]) -> list[str]:
         column = find_column(names, self.source.column, self.label)
@@ -229,6 +316,13 @@ class DataFile:
                 yield make_document(value, columns[0], f"{label}, row {row + index},", *attention)
             row += len(batch)
             skip = max(0, skip - len(batch))
+
+
+def _json_object(where: str, record: object) -> tuple[str, dict[str, Any]]:
+    if not isinstance(record, dict):
+        array = " A file that is one array of objects needs the ending .json." if isinstance(record, list) else ""
+        raise InputError(f'{where} is {repr(record)[:40]}, not an object such as {{"text": "..."}}.{array}')
+    return where, record
 
 
 def arrow_cell(cell: Any) -> object:

@@ -8,14 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub.errors import OfflineModeIsEnabled, RemoteEntryNotFoundError
 
 from activation_server.config import Source
 from activation_server.errors import InputError, one_line
 from activation_server.storage import hub_client, outages
 from activation_server.storage.hub_client import HUB
 from activation_server.storage.local_file import LocalFile
+from activation_server.tokens.sources import sae_lens
 from activation_server.tokens.sources.documents import Document, Documents
 from activation_server.tokens.sources.files import StreamedFiles
 from activation_server.tokens.sources.formats import FORMATS, DataFile, suffix_of
@@ -41,14 +42,18 @@ class Listing:
     separator: str | None = None
     """This and `sample_by` are the card's."""
     sample_by: str | None = None
+    tokenizer: str | None = None
+    """The one that SAELens's metadata names."""
 
 
 class HubFiles(StreamedFiles):
     def __init__(self, source: Source, listing: Listing) -> None:
         card = {"separator": source.separator or listing.separator, "sample_by": source.sample_by or listing.sample_by}
         source = source.model_copy(update=card)
-        super().__init__([DataFile(url, FORMATS[suffix_of(url)], source) for url in listing.files], listing.identity)
-        self.listing = listing
+        warned: set[str] = set()
+        files = [DataFile(url, FORMATS[suffix_of(url)], source, None, warned) for url in listing.files]
+        super().__init__(files, listing.identity)
+        self.listing, self.tokenizer = listing, listing.tokenizer
 
 
 class HubTable(IndexedDocuments):
@@ -58,6 +63,7 @@ class HubTable(IndexedDocuments):
         files = [LocalFile(Path(path), "downloaded file") for path in listing.files]
         self._table = SavedTable(features, files, source, listing.identity)
         self.identity, self.size, self.listing = listing.identity, self._table.size, listing
+        self.tokenizer = listing.tokenizer
 
     def row(self, index: int) -> Document:
         return self._table.row(index)
@@ -92,13 +98,15 @@ def open_hub(source: Source, split: str | None) -> Documents:
     identity = f"{source.path}@{builder.hash}/{builder.config.name}"  # A hub builder's hash is the commit.
     if not builder.config.data_files:
         _check_cached_copy(source, builder.hash, identity)
+    tokenizer = _named_tokenizer(source, builder) if builder.config.data_files else None
     if not source.streaming:
         with _explained(f"{source.label} cannot be downloaded"):
             outages.retry(HUB, builder.download_and_prepare)
             splits = builder.as_dataset()
         split = _choose_split(source, split, list(splits))
         paths = [file["filename"] for file in splits[split].cache_files]
-        return HubTable(splits[split].features, source, Listing(f"{identity}/{split}", builder.hash, paths))
+        listing = Listing(f"{identity}/{split}", builder.hash, paths, tokenizer=tokenizer)
+        return HubTable(splits[split].features, source, listing)
 
     split = _choose_split(source, split, list(builder.config.data_files))
     urls = sorted(builder.config.data_files[split])
@@ -108,7 +116,8 @@ def open_hub(source: Source, split: str | None) -> Documents:
     if obstacles:
         raise InputError(f"{source.label} cannot be streamed, because of its {obstacles[0]}. Set streaming = false.")
     separator = card.get("delimiter") or card.get("sep")
-    return HubFiles(source, Listing(f"{identity}/{split}", builder.hash, urls, separator, card.get("sample_by")))
+    listing = Listing(f"{identity}/{split}", builder.hash, urls, separator, card.get("sample_by"), tokenizer)
+    return HubFiles(source, listing)
 
 
 def open_listed(source: Source, listing: Listing) -> Documents:
@@ -145,6 +154,13 @@ def _find_builder(source: Source) -> Any:
         "(a gated or private data set needs HF_TOKEN)"
     ):
         return find()  # Its requests wait. Its errors hide their causes, so none of them can be told to pass.
+
+
+def _named_tokenizer(source: Source, builder: Any) -> str | None:
+    download = partial(hf_hub_download, builder.repo_id, sae_lens.FILE_NAME, repo_type="dataset", revision=builder.hash)
+    with _explained(f"the metadata of {source.label} cannot be read"), suppress(RemoteEntryNotFoundError):
+        return sae_lens.tokenizer_in(Path(outages.retry(HUB, download)).read_bytes())
+    return None
 
 
 def _check_cached_copy(source: Source, commit: str, identity: str) -> None:

@@ -15,11 +15,13 @@ from activation_server.storage.digests import digest_files, digest_json
 from activation_server.storage.hub_client import HUB
 from activation_server.storage.hub_notes import Note
 from activation_server.storage.local_file import LocalFile
-from activation_server.tokens.sources import demo, hub
+from activation_server.tokens.sources import demo, hub, sae_lens
 from activation_server.tokens.sources.documents import Documents
 from activation_server.tokens.sources.files import StreamedFiles
-from activation_server.tokens.sources.formats import FORMATS, DataFile, suffix_of
-from activation_server.tokens.sources.tables import Tensors
+from activation_server.tokens.sources.folders import folder_files
+from activation_server.tokens.sources.formats import FORMATS, DataFile, is_compressed, suffix_of
+from activation_server.tokens.sources.signatures import check_signature
+from activation_server.tokens.sources.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +30,10 @@ _SPLIT_KEYS = {"split", "validation_split"}
 _FORMAT_KEYS = {
     "text": {"format", "sample_by"},
     "json": {"format", "column"},
-    "csv": {"format", "column", "separator"},
+    "csv": {"format", "column", "separator", "quoting"},
     "parquet": {"format", "column"},
     "arrow": {"format", "column"},
-    "tensor": set(),
+    "tensor": {"column", "dtype"},
 }
 _WHOLLY_DIGESTED_BYTES = 64 << 20
 _HASHED_BYTES = 256 << 20  # Under a second of hashing at the start.
@@ -51,7 +53,7 @@ def open_source(source: Source, validation: bool = False) -> Documents:
             _allow_keys(source, "a save_to_disk folder", {"column", *_SPLIT_KEYS})
             return _open_saved(source, path, split)
         if path.is_dir():
-            return _open_files(source, _folder_files(source, path, split), _SPLIT_KEYS)
+            return _open_folder(source, path, split)
         if path.exists():
             return _open_files(source, [path], set())
         if any(mark in source.path for mark in "*?["):
@@ -61,7 +63,7 @@ def open_source(source: Source, validation: bool = False) -> Documents:
         raise InputError(f"{source.label} cannot be read: {one_line(error)}") from error
     if suffix_of(source.path) in FORMATS or not _HUB_NAME.fullmatch(source.path):
         raise InputError(f"{source.label} does not exist: there is no {str(path.absolute())!r}.")
-    streamed_keys = {"separator", "sample_by"} if source.streaming else set()
+    streamed_keys = {"separator", "quoting", "sample_by"} if source.streaming else set()
     _allow_keys(source, "no local path", {"column", "subset", "revision", "streaming", *_SPLIT_KEYS, *streamed_keys})
     return hub.open_hub(source, split)
 
@@ -69,15 +71,32 @@ def open_source(source: Source, validation: bool = False) -> Documents:
 def _open_saved(source: Source, folder: Path, split: str | None) -> Documents:
     from activation_server.tokens.sources.arrow_table import SavedTable  # It imports pyarrow.
 
-    dataset, paths = hub.load_saved(source, folder, split)
+    try:
+        dataset, paths = hub.load_saved(source, folder, split)
+    except InputError:
+        for path in sorted(folder.glob("**/*.arrow")):
+            check_signature(LocalFile(path, "data file"), "arrow")
+        raise
     files = _local_files(paths)
-    return SavedTable(dataset.features, files, source, _identify(files))
+    table = SavedTable(dataset.features, files, source, _identify(files))
+    table.tokenizer = sae_lens.tokenizer_beside(files, folder)
+    return table
 
 
-def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Documents:
+def _open_folder(source: Source, folder: Path, split: str | None) -> Documents:
+    paths, is_corrected = folder_files(source, folder, split)
+    documents = _open_files(source, paths, _SPLIT_KEYS)
+    if is_corrected:
+        documents.identity += " read as 0.2"
+        documents.is_corrected = True
+    return documents
+
+
+def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Tensors | StreamedFiles:
     if not paths:
         raise InputError(f"{source.label} has no data files (looked in {os.getcwd()!r}). {_format_advice()}")
-    formats = {source.format or FORMATS.get(suffix_of(path.name), ""): path for path in paths}
+    given = source.format or (source.dtype and "tensor")
+    formats = {given or FORMATS.get(suffix_of(path.name), ""): path for path in paths}
     if "" in formats:
         raise InputError(f"the name of data file {str(formats[''])!r} does not tell its format. {_format_advice()}")
     if len(formats) > 1:
@@ -91,39 +110,20 @@ def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Documents:
     [kind] = formats
     _allow_keys(source, f"local {kind} data", keys | _FORMAT_KEYS[kind])
     local = _local_files(paths if kind == "tensor" else [path.absolute() for path in paths])
+    if source.read_as != "0.1":
+        for file in local:
+            check_signature(file, kind, is_compressed(file.path.name))
     if kind == "tensor":
-        return Tensors(local, _identify(local))
-    files = [DataFile(str(file.path), kind, source, file) for file in local]
+        return Tensors(local, source, _identify(local))
+    warned: set[str] = set()
+    files = [DataFile(str(file.path), kind, source, file, warned) for file in local]
     if kind == "text" and source.sample_by is None:
         logger.info('%s: each line is a document. For prose or code, set sample_by = "document".', source.label)
     reading = kind + "".join(sorted({file.separator for file in files if kind == "csv"}))
-    return StreamedFiles(files, f"{reading}:{_identify(local)}")
-
-
-def _folder_files(source: Source, folder: Path, split: str | None) -> list[Path]:
-    """A file is in a split if the split's name is a word of its path within the folder."""
-    # Unlike Path.rglob, this follows linked folders and leaves out hidden files.
-    names = sorted(Path(name) for name in glob.glob("**", root_dir=folder, recursive=True))
-    names = [name for name in names if not (folder / name).is_dir()]
-    data = [name for name in names if source.format or suffix_of(name.name) in FORMATS]
-    if others := sorted(set(names) - set(data)):
-        logger.warning(
-            "%s: %d files such as %r are not data, and are not read.", source.label, len(others), str(others[0])
-        )
-
-    def within(*splits: str) -> list[Path]:
-        word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, splits))})(?![a-z])", re.IGNORECASE)
-        return [name for name in data if word.search(str(name))]
-
-    if split is None and within("train") and within("test", "validation", "valid", "val", "dev"):
-        split = "train"
-        logger.info("%s is divided into splits: reading the %d files of 'train'.", source.label, len(within(split)))
-    chosen = data if split is None else within(split)
-    if source.validation_split not in (None, split):
-        chosen = sorted(set(chosen) - set(within(str(source.validation_split))))
-    if data and not chosen:
-        raise InputError(f"{source.label} has no files for split {split or 'train'!r}. Put that word in their names.")
-    return [folder / name for name in chosen]
+    streamed = StreamedFiles(files, f"{reading}:{_identify(local)}")
+    if kind in ("parquet", "arrow"):
+        streamed.tokenizer = sae_lens.tokenizer_beside(local, Path(os.path.expanduser(source.path)))
+    return streamed
 
 
 def _local_files(paths: list[Path]) -> list[LocalFile]:
@@ -145,13 +145,16 @@ def _identify(files: list[LocalFile]) -> str:
 
 def _allow_keys(source: Source, kind: str, keys: set[str]) -> None:
     """A key that would be ignored is a mistake about what will be read."""
-    given = source.model_dump(exclude_defaults=True).keys() - {"path", "weight", "repeat", "tokenizer"}
+    given = source.model_dump(exclude_defaults=True).keys() - {"path", "weight", "repeat", "tokenizer", "read_as"}
     if unused := sorted(given - keys):
         raise InputError(f"{source.label} is {kind}, so {' and '.join(unused)} would have no effect. Leave it out.")
 
 
 def _format_advice() -> str:
-    return f'Known endings are {" ".join(FORMATS)}; for others, set format (such as format = "text").'
+    return (
+        f'Known endings are {" ".join(FORMATS)}; for others, set format (such as format = "text"), or for bare token '
+        "ids dtype. Unpack an archive first, and save a pickle or a workbook in one of these formats."
+    )
 
 
 _LISTING_KEYS = {"path", "subset", "streaming", "separator", "sample_by", "format"}
