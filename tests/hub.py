@@ -42,6 +42,7 @@ class Hub:
         """Each as "GET /path"."""
         self.failed = 0
         """How many requests have met a fault."""
+        self.sent_bytes = 0
         self.gated = set()
         self._revisions, self._files, self._fault, self._lock = {}, {}, None, threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -242,6 +243,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
+            self.server.hub.sent_bytes += len(body)
             self.wfile.write(body[: len(body) // 2] if self.is_cut else body)
 
     def log_message(self, *_):

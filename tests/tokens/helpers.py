@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import tokenizers
 import transformers
 
 from tests import tiny
@@ -22,6 +23,16 @@ def save_weightless(folder, tokenizer=None, **settings):
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def other_tokenizer():
+    """Its ids are in range for the byte vocabulary, but mean other things."""
+    words = tokenizers.models.WordLevel({word: index for index, word in enumerate("uvwxyz")}, unk_token="u")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+
+
+def sae_lens_json(tokenizer):
+    return json.dumps({"sae_lens_version": "6.0.0", "tokenizer_name": tokenizer, "context_size": 2})
 
 
 def ids_of(text):

@@ -1,11 +1,15 @@
 """The real `datasets` and `huggingface_hub` clients, against a small hub on loopback."""
 
+import numpy as np
 import pytest
 import zstandard
 
+from activation_server.config import Source
 from activation_server.errors import InputError
+from activation_server.tokens.sources.documents import START
+from activation_server.tokens.sources.lookup import open_source
 from tests.hub import Hub, parquet
-from tests.tokens.helpers import numbered, served, tokens_of
+from tests.tokens.helpers import numbered, other_tokenizer, sae_lens_json, save_weightless, served, tokens_of
 
 NEW, OLD = "a" * 40, "b" * 40
 CARD = b"""---
@@ -52,7 +56,7 @@ def hub(tmp_path_factory):
         for name, commits in REPOSITORIES.items():
             for commit, files in commits.items():
                 hub.commit(name, files, ref="main" if commit == NEW else "v1", commit=commit)
-        yield
+        yield hub
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -91,3 +95,22 @@ def test_subset_split_revision_and_card_choose_the_text(corpus_of, source, text)
 def test_a_bad_hub_source_is_refused(corpus_of, source, cause):
     with pytest.raises(InputError, match=cause):
         corpus_of(source)
+
+
+def test_the_tokenizer_that_saelens_names_is_checked(hub, corpus_of, tmp_path):
+    other = save_weightless(tmp_path / "other", other_tokenizer())
+    hub.commit("lab/ids", {"data/train-0.parquet": parquet(["a"]), "sae_lens.json": sae_lens_json(other).encode()})
+
+    with pytest.raises(InputError, match=r"sae_lens\.json.*whose vocabulary is not"):
+        corpus_of("lab/ids")
+
+
+def test_small_row_groups_are_downloaded_once(hub):
+    texts = [np.random.default_rng(row).bytes(5000).hex() for row in range(80)]
+    content = parquet(texts)  # Half of it is a column that is not needed.
+    hub.commit("lab/groups", {"train.parquet": content})
+    documents = open_source(Source(path="lab/groups"))
+    before = hub.sent_bytes
+
+    assert sorted(document.value for document, _ in documents.shuffled(0, START)) == sorted(texts)
+    assert hub.sent_bytes - before < 0.6 * len(content)

@@ -140,12 +140,12 @@ def test_shards_are_read_as_one_table(tmp_path, corpus_of):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.npy", np.arange(8), r"shape \[8\]"),
+        ("a.npy", np.ones((2, 2, 2), int), r"shape \[2, 2, 2\]"),
         ("a.npy", np.ones((2, 2)), "holds float64"),
         ("a.npy", np.zeros((0, 4), dtype=int), "it is empty"),
         ("a.npy", np.zeros((3, 4), dtype=int), "no tokens to serve.*tokens_padding = 12"),
         ("a.npy", np.array([[1], "a"], dtype=object), "cannot be read"),
-        ("a.pt", {"tokens": torch.ones(2, 2)}, "holds a dict"),
+        ("a.pt", {"tokens": torch.ones(2, 2)}, "holds float32"),
         ("a.pt", torch.ones(2, 2, dtype=torch.bfloat16), "holds torch.bfloat16"),
         ("a.pt", fractions.Fraction(1, 2), "holds more than tensors"),
     ],

@@ -45,6 +45,8 @@ def _describe(fault: Any) -> tuple[str, str]:
             return repr(key), f"is not a key there: move {location[-1]} above the first [[{location[0]}]]"
         near = difflib.get_close_matches(location[-1], (table or Config).model_fields, n=1)
         return repr(key), "is not a key" + (f" (did you mean {near[0]}?)" if near else "")
+    if table is Source and location[-1] == "dtype" and "float" in str(fault["input"]):
+        return repr(key), "is the type of token ids there: move the models' dtype above the first [[data]]"
     if fault["type"] == "missing":
         return key, "is missing"
     text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
