@@ -1,17 +1,18 @@
 import itertools
 import json
+from typing import get_args
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from activation_client import layout
+from activation_client.layout import ROLES
 from activation_server.commands.parser import build_parser
 from activation_server.commands.tokens import report_tokens, run
 from activation_server.config import Config, Model
+from activation_server.config.schema import Role
 from activation_server.errors import InputError
 from activation_server.tokens import sequencer
-from activation_server.tokens.roles import ROLES
 from tests.tiny import BOS, EOS, byte_tokenizer
 from tests.tokens.helpers import (
     everything,
@@ -56,7 +57,7 @@ def read(tmp_path, corpus_of, model):
 
 
 def test_the_roles_are_the_clients():
-    assert ROLES == layout.ROLES
+    assert get_args(Role) == ROLES
 
 
 @pytest.mark.parametrize(

@@ -106,10 +106,9 @@ def _print_fill(config: Config, rows: int, sizes: list[int]) -> None:
     """`sizes` are the sequences' lengths."""
     groups = count_groups(sizes, config.seq_len) if config.packing else len(sizes)
     mean, unit = rows / max(1, groups), "a packed group" if config.packing else "a sequence"
-    print(
-        f"\nBuffer\n  {mean / config.rows_per_sequence:.1%} full: {mean:,.1f} of {config.rows_per_sequence:,} rows {unit}"
-    )
-    if mean < _LOW_FILL * config.rows_per_sequence:
+    most = config.rows_per_sequence
+    print(f"\nBuffer\n  {mean / most:.1%} full: {mean:,.1f} of {most:,} rows {unit}")
+    if mean < _LOW_FILL * most:
         remedy = "Raise buffer_mult" if config.packing else "If sequences are short, set packing = true"
         print(f"  So batches are less well mixed than buffer_mult says. {remedy}.")
 

@@ -32,7 +32,7 @@ def survey(config: Config, vocabulary: Vocabulary, source: Source, documents: Do
     """It depends on the content alone, and not on the seed or the shard. A restart need not read streamed files."""
     if not isinstance(documents, StreamedFiles):
         return _survey(Sequencer(config, vocabulary, source), documents)[0]
-    reading = source.model_dump(include={"column", "separator", "sample_by"})
+    reading = source.model_dump(include={"column", "separator", "sample_by", "quoting"})
     subject = [documents.identity, reading, vocabulary.fingerprint(), vocabulary.corrected_digest]
     note = Note(config.state_dir, "survey", subject, folder="surveys")
     if saved := note.read():

@@ -13,6 +13,7 @@ from activation_server.randomness import derive_key, permutation
 from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.sources.documents import START, Bookmark, Document, Documents
+from activation_server.tokens.sources.formats import NO_COLUMN
 from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
 
 logger = logging.getLogger(__name__)
@@ -137,7 +138,7 @@ class SourceReader:
             if counts is self.counts and self._read_documents is not None:
                 self._read_documents += 1
             if document.value is None:
-                counts["documents_empty"] += 1
+                counts["documents_without_column" if document is NO_COLUMN else "documents_empty"] += 1
             elif self._held_out and document.digest() in self._held_out:
                 counts["documents_held_out"] += 1
             else:

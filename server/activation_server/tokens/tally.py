@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 LARGE_SHARE = 0.05
 REMEDIES = {
-    "documents_empty": "Check column, and that every record has it.",
+    "documents_empty": "Check column.",
+    "documents_without_column": "Move records of another shape to a file with a [[data]] table of its own.",
     "documents_rejected_by_template": "Set chat_template to a Jinja file that takes these conversations.",
     "documents_shortened_by_template": "Set chat_template to a Jinja file that writes reasoning, tools and every role.",
     "documents_not_unicode": "Mend the program that cut the text within a character.",
