@@ -50,6 +50,39 @@ def test_compiled_blocks_give_the_whole_eager_models_values(architecture, tmp_pa
         assert relative_error(row[: len(expected), 0], expected) < 1e-3
 
 
+@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize("architecture", [*LAYOUTS, "phi"])
+def test_packed_sequences_have_their_own_values_and_compile_once(architecture, compile, tmp_path):
+    model = tiny.random_model(architecture)
+    harvester = harvester_for([tiny.save_model(tmp_path, model)], HOOK, device="cuda", compile=compile)
+    harvester.run_packed([random_ids(5, 6)])
+    groups = [random_ids(20, 1, 135), random_ids(160), random_ids(7, 30)]
+
+    with torch.compiler.set_stance("fail_on_recompile"):
+        acts = harvester.run_packed(groups)
+
+    for row, group in zip(acts, groups, strict=True):
+        expected = torch.cat(hidden_states(model, group, 3))
+        assert relative_error(row[: len(expected), 0], expected) < 1e-3
+
+
+def test_a_sequence_that_is_not_finite_spoils_no_other_in_its_group(tmp_path):
+    model, group = tiny.random_model(), [np.array([5, 6, 7]), np.array([8, 9, 10]), np.array([11, 12])]
+    model.model.embed_tokens.weight.data[9] = torch.nan
+
+    acts = harvester_for([tiny.save_model(tmp_path, model)], HOOK, device="cuda").run_packed([group])
+
+    assert acts[0, :8, 0].isfinite().all(-1).tolist() == [True] * 4 + [False] * 2 + [True] * 2
+
+
+def test_small_tiles_give_the_same_values_for_wide_heads(tmp_path, monkeypatch):
+    models, ids = [tiny.save_model(tmp_path, tiny.random_model("gemma2", head_dim=256))], random_ids(160)
+    usual = harvester_for(models, HOOK, device="cuda", dtype="float16").run(ids)
+    monkeypatch.setattr("activation_server.models.attention._needs_small_tiles", lambda device: True)
+
+    assert relative_error(harvester_for(models, HOOK, device="cuda", dtype="float16").run(ids), usual.cpu()) < 0.02
+
+
 def test_compiled_blocks_switch_between_base_and_adapters(pair, tmp_path):
     merged = [tiny.save_adapter(tmp_path / str(n), tiny.random_model(), n, target_modules=["v_proj"]) for n in (1, 2)]
     models = [pair[0], *({"name": pair[0], "adapter": str(tmp_path / str(n))} for n in (1, 2))]

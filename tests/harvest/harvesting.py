@@ -12,6 +12,9 @@ class StackingHarvester(Harvester):
         """[sequences, length, sites, d_model]"""
         return self.plan.layout.stack(super().run(sequences))
 
+    def run_packed(self, groups):
+        return self.plan.layout.stack(super().run_packed(groups))
+
 
 def harvester_for(models, hook_point, **changes):
     settings = {"data": ["unread"], "seq_len": 160, "dtype": "float32", "device": "cpu"}

@@ -1,5 +1,6 @@
 """Runs every model on the same tokens."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 from activation_server.config import Config
 from activation_server.harvest.plan import HarvestPlan, Placement
 from activation_server.harvest.transfer import upload
+from activation_server.models.attention import Lengths
 from activation_server.models.bridge import BridgeModel
+from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.cpu_matmul import fast_matmul
 from activation_server.models.huggingface import CutModel
 
@@ -32,13 +35,24 @@ class Harvester:
             plan.local_weights.check()
         self._on_cpu = all(placement.device.type == "cpu" for placement in plan.placements)
 
-    @torch.no_grad()
     def run(self, sequences: list[np.ndarray]) -> torch.Tensor:
         """float32 [sequences, length, width], centred if the config says so.
 
         Takes up to `model_batch_size` sequences. Past the end of each, the values mean nothing.
         """
-        ids = self._pad(sequences)
+        return self._run(sequences, None)
+
+    def run_packed(self, groups: list[list[np.ndarray]]) -> torch.Tensor:
+        """Like `run`, with a group's sequences end to end in its row. Each has the values that it would have alone.
+
+        Takes up to `model_batch_size` groups, each of at most `seq_len` tokens in all.
+        """
+        lengths = [[len(sequence) for sequence in group] for group in groups]
+        return self._run([np.concatenate(group) for group in groups], lengths)
+
+    @torch.no_grad()
+    def _run(self, rows: list[np.ndarray], lengths: Lengths | None) -> torch.Tensor:
+        ids = self._pad(rows)
         at_once = max(1, _CPU_TOKENS_AT_ONCE // ids.shape[1]) if self._on_cpu else len(ids)
         layout = self.plan.layout
         acts = torch.empty(*ids.shape, layout.width, dtype=torch.float32, device=self.plan.device)
@@ -46,14 +60,42 @@ class Harvester:
             part = slice(start, start + at_once)
             outputs = []
             for checkpoint in self.plan.checkpoints:  # All are launched before any is read, so GPUs overlap.
-                model, device = self._models[id(checkpoint)]
-                with fast_matmul(device, self.plan.dtype):
-                    outputs += model.run(checkpoint, upload(ids[part], device))
+                outputs += self._forward(checkpoint, ids[part], lengths and lengths[part])
             for site, output in zip(layout.split(acts[part]), outputs, strict=True):
                 site.copy_(output)
                 if self._config.center:
                     site.sub_(site.mean(-1, keepdim=True))
-        return acts[: len(sequences)]
+        return acts[: len(rows)]
+
+    def _forward(self, checkpoint: Checkpoint, ids: np.ndarray, lengths: Lengths | None) -> list[torch.Tensor]:
+        """[rows, length, width] for each of the checkpoint's hooks."""
+        model, device = self._models[id(checkpoint)]
+        if lengths is None:
+            with fast_matmul(device, self.plan.dtype):
+                return model.run(checkpoint, upload(ids, device))
+        if isinstance(model, BridgeModel) or not model.can_pack:
+            return self._forward_apart(checkpoint, ids, lengths)
+        positions = np.zeros_like(ids)
+        for row, span in _spans(lengths):
+            positions[row, span] = np.arange(span.stop - span.start)
+        with fast_matmul(device, self.plan.dtype):
+            return model.run(checkpoint, upload(ids, device), upload(positions, device), lengths)
+
+    def _forward_apart(self, checkpoint: Checkpoint, ids: np.ndarray, lengths: Lengths) -> list[torch.Tensor]:
+        """Gives each sequence a row of its own, beside others of about its length. A CPU gets no padding at all."""
+        spans = sorted(_spans(lengths), key=lambda each: each[1].start - each[1].stop)
+        outputs: list[torch.Tensor] = []
+        while spans:
+            longest = len(ids[spans[0]])
+            count = 1 if self._on_cpu else ids.size // longest
+            together, spans = spans[:count], spans[count:]
+            batch = _padded([ids[span] for span in together], len(together), longest)
+            found = self._forward(checkpoint, batch, None)
+            outputs = outputs or [site.new_zeros(*ids.shape, site.shape[2]) for site in found]
+            for output, site in zip(outputs, found, strict=True):
+                for span, values in zip(together, site, strict=True):
+                    output[span] = values[: len(ids[span])]
+        return outputs
 
     def _load(self, placement: Placement) -> CutModel | BridgeModel:
         first, device, plan = placement.checkpoints[0], placement.device, self.plan
@@ -66,10 +108,21 @@ class Harvester:
     def _pad(self, sequences: list[np.ndarray]) -> np.ndarray:
         """On the right, where causal attention never looks. A GPU gets one shape always, so it compiles once."""
         if self._on_cpu:
-            shape = (len(sequences), max(len(sequence) for sequence in sequences))
-        else:
-            shape = (self._config.model_batch_size, self._config.seq_len)
-        ids = np.full(shape, sequences[0][0], dtype=np.int64)
-        for row, sequence in zip(ids, sequences, strict=False):
-            row[: len(sequence)] = sequence
-        return ids
+            return _padded(sequences, len(sequences), max(len(sequence) for sequence in sequences))
+        return _padded(sequences, self._config.model_batch_size, self._config.seq_len)
+
+
+def _padded(sequences: list[np.ndarray], rows: int, length: int) -> np.ndarray:
+    ids = np.full((rows, length), sequences[0][0], dtype=np.int64)
+    for row, sequence in zip(ids, sequences, strict=False):
+        row[: len(sequence)] = sequence
+    return ids
+
+
+def _spans(lengths: Lengths) -> list[tuple[int, slice]]:
+    """Where each sequence lies in a packed batch."""
+    return [
+        (row, slice(start, stop))
+        for row, each in enumerate(lengths)
+        for start, stop in itertools.pairwise(itertools.accumulate(each, initial=0))
+    ]

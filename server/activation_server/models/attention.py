@@ -5,6 +5,7 @@ attention function that it does not know, so registering this one saves that wor
 """
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -13,7 +14,14 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 ATTENTION = "activation_server"
 
+Lengths = list[list[int]]
+"""For each row of a packed batch, the lengths of its sequences. Padding fills the rest of the row."""
+
 _QUERY_BLOCK = 128
+_LEAST_FLEX_WIDTH = 16
+# Flex attention's own tiles for heads wider than 128 need about 150 KB of shared memory. Many GPUs have 101 KB.
+_LARGE_TILE_BYTES = 160_000
+_SMALL_TILES = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 4}
 
 
 def register_attention() -> None:
@@ -22,14 +30,19 @@ def register_attention() -> None:
     AttentionInterface.register(ATTENTION, causal_attention)
 
 
-@functools.cache
-def causal_block_mask(length: int, window: int | None, device: torch.device) -> BlockMask:
-    reach = window or length
+def flex_options(
+    length: int, window: int | None, positions: torch.Tensor | None, device: torch.device
+) -> dict[str, Any]:
+    """What `causal_attention` needs inside a compiled block. A packed batch has `positions`, [batch, length].
 
-    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key <= query) & (query - key < reach)
-
-    return create_block_mask(visible, None, None, length, length, device=device)
+    Only the contents of tensors differ from batch to batch, so that nothing compiles again.
+    """
+    windows = {None, _effective(window, length)}
+    if positions is None:
+        masks = {each: _causal_block_mask(length, each, device) for each in windows}
+    else:
+        masks = {each: _packed_block_mask(positions.to(device), each) for each in windows}
+    return {"block_masks": masks, "is_packed": positions is not None, "small_tiles": _needs_small_tiles(device)}
 
 
 def causal_attention(
@@ -42,28 +55,106 @@ def causal_attention(
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    lengths: Lengths | None = None,
     block_masks: dict[int | None, BlockMask] | None = None,
+    is_packed: bool = False,
+    small_tiles: bool = False,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`block_masks`, by window, are for flex attention, which is fast only inside a compiled block."""
-    window = sliding_window if sliding_window and sliding_window < query.shape[2] else None
-    grouped = query.shape[1] != key.shape[1]
-    output: Any
-    if softcap is None and window is None and query.device.type != "cpu":
-        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=grouped)
-    elif block_masks is not None and torch.compiler.is_compiling():
+    """[batch, length, heads, d_head]. An eager block gives `lengths` if packed, and a compiled one `flex_options`."""
+    length = query.shape[2]
+    window = _effective(sliding_window, length)
+    suits_sdpa = softcap is None and window is None and query.device.type != "cpu"
+    if block_masks is not None and (is_packed or not suits_sdpa):
+        return _flex_attention(query, key, value, scaling, softcap, block_masks[window], is_packed, small_tiles), None
 
-        def cap(score: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
-            return score if softcap is None else softcap * torch.tanh(score / softcap)
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        if suits_sdpa:
+            grouped = q.shape[1] != k.shape[1]
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=grouped).transpose(
+                1, 2
+            )
+        mask = _additive_mask(length, window, q.dtype, q.device)[: q.shape[2], : q.shape[2]]
+        return _blocked_attention(q, k, v, scaling, window, softcap, mask)
 
-        output = flex_attention(query, key, value, cap, block_masks[window], scale=scaling, enable_gqa=grouped)
-    else:
-        return _blocked_attention(query, key, value, scaling, window, softcap), None
-    return output.transpose(1, 2), None
+    if lengths is None:
+        return attend(query, key, value), None
+    output = value.new_zeros(len(query), length, query.shape[1], value.shape[3])
+    for row, each in enumerate(lengths):
+        for start, stop in itertools.pairwise(itertools.accumulate(each, initial=0)):
+            output[row, start:stop] = attend(*(part[row : row + 1, :, start:stop] for part in (query, key, value)))[0]
+    return output, None
+
+
+def _effective(window: int | None, length: int) -> int | None:
+    return window if window and window < length else None
+
+
+@functools.cache
+def _needs_small_tiles(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    # AMD's GPUs do not report it, and have default tiles of their own.
+    size = getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", _LARGE_TILE_BYTES)
+    return size < _LARGE_TILE_BYTES
+
+
+@functools.cache
+def _causal_block_mask(length: int, window: int | None, device: torch.device) -> BlockMask:
+    reach = window or length
+
+    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) & (query - key < reach)
+
+    return create_block_mask(visible, None, None, length, length, device=device)
+
+
+def _packed_block_mask(positions: torch.Tensor, window: int | None) -> BlockMask:
+    """A token sees as far back as its position. Padding has position 0, and so sees itself."""
+    rows, length = positions.shape
+    first_key = (torch.arange(length, device=positions.device) - positions.clamp(max=(window or length) - 1)).int()
+
+    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) & (key >= first_key[batch, query])
+
+    return create_block_mask(visible, rows, None, length, length, device=positions.device)
+
+
+def _flex_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    softcap: float | None,
+    mask: BlockMask,
+    is_packed: bool,
+    small_tiles: bool,
+) -> torch.Tensor:
+    def cap(score: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
+        return score if softcap is None else softcap * torch.tanh(score / softcap)
+
+    width, grouped = value.shape[3], query.shape[1] != key.shape[1]
+    if is_packed:
+        # A weight of 0 does not hide a value that is not finite. As a key's NaN, it spoils only its own sequence.
+        finite = value.isfinite().all(-1, keepdim=True)
+        key, value = key.masked_fill(~finite, torch.nan), value.masked_fill(~finite, 0)
+    if width < _LEAST_FLEX_WIDTH:
+        query, key, value = (F.pad(part, (0, _LEAST_FLEX_WIDTH - width)) for part in (query, key, value))
+    options: Any = dict(_SMALL_TILES) if small_tiles and width > 128 and query.dtype != torch.float32 else {}
+    if options or is_packed:
+        options["FORCE_USE_FLEX_ATTENTION"] = True  # Short rows would get the kernel for decoding, with other tiles.
+    output: Any = flex_attention(query, key, value, cap, mask, scale=scale, enable_gqa=grouped, kernel_options=options)
+    return output[..., :width].transpose(1, 2)
 
 
 def _blocked_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None, softcap: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    mask: torch.Tensor,
 ) -> torch.Tensor:
     """Eager attention, a block of queries at a time: the scores stay in cache, and their masked half is not computed.
 
@@ -74,7 +165,6 @@ def _blocked_attention(
         (query * scale).unflatten(1, (-1, group)).transpose(2, 3).contiguous()
     )  # [batch, key heads, length, group, d]
     key, value = key.contiguous(), value.contiguous()
-    mask = _additive_mask(length, window, query.dtype, query.device)
     outputs = []
     for start in range(0, length, _QUERY_BLOCK):
         queries = slice(start, start + _QUERY_BLOCK)

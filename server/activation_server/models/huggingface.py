@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from activation_server.errors import one_line
-from activation_server.models.attention import ATTENTION, causal_block_mask, register_attention
+from activation_server.models.attention import ATTENTION, Lengths, flex_options, register_attention
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.hooks import Hook
 from activation_server.models.weights import add_adapter, empty_model, is_plain_lora, load_model, weight_bytes
@@ -71,6 +71,8 @@ def _cut_architecture(checkpoint: Checkpoint, depth: int) -> Any:
 class CutModel:
     """One copy of a base model, for all the checkpoints that differ from it only by an adapter."""
 
+    can_pack = True
+
     def __init__(
         self, checkpoints: list[Checkpoint], hooks: list[Hook], device: torch.device, dtype: torch.dtype, compile: bool
     ) -> None:
@@ -104,11 +106,17 @@ class CutModel:
         if self._compiled:
             self._compile()
 
-    def run(self, checkpoint: Checkpoint, ids: torch.Tensor) -> list[torch.Tensor]:
+    def run(
+        self,
+        checkpoint: Checkpoint,
+        ids: torch.Tensor,
+        positions: torch.Tensor | None = None,
+        lengths: Lengths | None = None,
+    ) -> list[torch.Tensor]:
         """[batch, length, d_model] for each hook."""
         self._switch_to(checkpoint)
         try:
-            return self._forward(ids)
+            return self._forward(ids, positions, lengths)
         except Exception as error:
             if not self._compiled or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -121,16 +129,18 @@ class CutModel:
             self._compiled = False
             for block in self._blocks:
                 vars(block).pop("forward", None)
-            return self._forward(ids)
+            return self._forward(ids, positions, lengths)
 
-    def _forward(self, ids: torch.Tensor) -> list[torch.Tensor]:
-        extra = {}
+    def _forward(
+        self, ids: torch.Tensor, positions: torch.Tensor | None, lengths: Lengths | None
+    ) -> list[torch.Tensor]:
+        extra: dict[str, Any] = {"lengths": lengths}
         if self._compiled:
-            length, window = ids.shape[1], getattr(self._decoder.config, "sliding_window", None)
-            extra["block_masks"] = {each: causal_block_mask(length, each, ids.device) for each in {None, window}}
+            window = getattr(self._decoder.config, "sliding_window", None)
+            extra = flex_options(ids.shape[1], window, positions, ids.device)
         self._captured.clear()
         with contextlib.suppress(_Captured):
-            self._decoder(input_ids=ids, use_cache=False, **extra)
+            self._decoder(input_ids=ids, position_ids=positions, use_cache=False, **extra)
         return [self._captured.pop(hook.name) for hook in self._hooks]
 
     def _switch_to(self, checkpoint: Checkpoint) -> None:
