@@ -45,7 +45,14 @@ def error_line(server):
         ({"hook_point": "blocks.2.hook_resid_pree"}, "no hook_point .* Near names: blocks.2.hook_resid_pre,"),
         ({"hook_point": "blocks.2.attn.hook_pattern"}, r"not of shape \[batch, pos, width\]"),
         ({"hook_point": "blocks.2.hook_q_input"}, "hook_q_input"),
-        ({"hook_point": ["blocks.1.hook_mlp_out", "blocks.1.mlp.hook_post"]}, "has width 32, and .* has width 64"),
+        ({"hook_point": "layers.2"}, r"no hook_point .* Near names: model\.layers\.2\.$"),
+        ({"hook_point": "model.layers.2.mpl:input"}, "Near names: model.layers.2.mlp:input,"),
+        ({"hook_point": "model.layers.4.mlp"}, "past the end of .* blocks 0 to 3"),
+        ({"hook_point": "model.layers"}, "gets no activations"),
+        ({"hook_point": ["model.layers.1", "hook_embed"]}, "Name every hook of this model by its module path"),
+        ({"hook_point": ["model.layers.*", "model.layers.1"]}, "names 'model.layers.1' twice"),
+        ({"hook_point": "model.layers.*", "normalize": [1.0]}, "normalize lists 1 factors, but there are 4 sites"),
+        ({"hook_point": []}, "hook_point is missing"),
         ({"seq_len": 257}, "seq_len 257 is past the context of .* 256"),
         ({"buffer_mult": 10**12}, "needs .* on the host .* Lower buffer_mult"),
         ({"device": "cuda:99"}, "device 'cuda:99' cannot be used"),
@@ -80,17 +87,12 @@ def test_bad_tokens_are_named_before_weights_are_read(weightless, rows, message,
         stream_of(weightless, data=[str(tmp_path / "bad.npy")])
 
 
-def test_models_of_unequal_width_are_refused(weightless, tmp_path):
-    wide = tiny.save_model(tmp_path / "wide", tiny.random_model(hidden_size=48))
-
-    with pytest.raises(InputError, match=r"weightless .* has width 32, and .*wide .* has width 48"):
-        stream_of(weightless, models=[*weightless["models"], wide])
-
-
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
         ("config.json", {"hidden_size": "32"}, "config of model .* cannot be read"),
+        ("config.json", {"is_causal": False}, "attends to later tokens"),
+        ("config.json", {"quantization_config": {"quant_method": "new"}}, "quant_method 'new'"),
         ("adapter_config.json", {}, "also holds an adapter"),
         ("config.json", {"rope_parameters": LONG_ROPE}, "seq_len 9 is past 8, where .* changes its position encoding"),
     ],

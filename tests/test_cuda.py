@@ -8,7 +8,7 @@ import torch
 
 from activation_client import BufferClient
 from activation_server.errors import InputError
-from activation_server.models.huggingface import LAYOUTS
+from activation_server.models.aliases import LAYOUTS
 from activation_server.stream.rows import BEGINNING, Position
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids

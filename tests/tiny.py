@@ -25,7 +25,23 @@ ARCHITECTURES = {
     "gemma2": {**_GROUPED, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
     "gpt_neox": _ROTARY,
     "gpt2": {"n_embd": D_MODEL, "n_layer": N_BLOCKS, "n_head": 4, "n_positions": 256},
+    "gemma3_text": {**_GROUPED, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "olmo2": {**_GROUPED, "head_dim": 8},
+    "phi3": {**_ROTARY, "num_key_value_heads": 2, "sliding_window": 8},
+    "mixtral": {**_GROUPED, "sliding_window": 8, "num_local_experts": 4},
+    "qwen3_moe": {
+        **_GROUPED,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "mlp_only_layers": [2],
+    },
     "phi": _ROTARY,
+    "gpt_oss": {**_GROUPED, "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "opt": {**_ROTARY, "ffn_dim": 64, "word_embed_proj_dim": 16},
+    "falcon": {"hidden_size": D_MODEL, "num_hidden_layers": N_BLOCKS, "num_attention_heads": 4},
+    "bloom": {"hidden_size": D_MODEL, "n_layer": N_BLOCKS, "n_head": 4},
+    "mamba": {"hidden_size": D_MODEL, "num_hidden_layers": N_BLOCKS, "state_size": 4},
 }
 
 

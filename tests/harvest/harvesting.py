@@ -12,6 +12,10 @@ class StackingHarvester(Harvester):
         """[sequences, length, sites, d_model]"""
         return self.plan.layout.stack(super().run(sequences))
 
+    def sites(self, sequences):
+        """[sequences, length, width] for each site."""
+        return self.plan.layout.split(super().run(sequences))
+
     def run_packed(self, groups):
         return self.plan.layout.stack(super().run_packed(groups))
 

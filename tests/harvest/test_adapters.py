@@ -10,10 +10,11 @@ from tests.harvest.harvesting import harvester_for, random_ids
 from tests.streams import hidden_states, stream_of
 
 HOOK = "blocks.2.hook_resid_pre"
+BRIDGED = ["blocks.2.hook_in", "hook_embed"]
 PROJECTIONS = ["q_proj", "v_proj", "down_proj"]
 
 
-@pytest.mark.parametrize("hook", [HOOK, "blocks.2.hook_in"])
+@pytest.mark.parametrize("hook", [HOOK, BRIDGED])
 def test_a_base_and_two_adapters_each_give_their_own_values(hook, pair, tmp_path):
     first = tiny.save_adapter(tmp_path / "first", tiny.random_model(), 1, target_modules=PROJECTIONS)
     second = tiny.save_adapter(tmp_path / "steps" / "100", tiny.random_model(), 2, target_modules=["up_proj"])
@@ -89,7 +90,7 @@ def test_an_adapter_that_replaces_the_embedding_leaves_the_base_alone(pair, tmp_
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("hook", [HOOK, "blocks.2.hook_in"])
+@pytest.mark.parametrize("hook", [HOOK, BRIDGED])
 @pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
 def test_an_adapter_on_a_tied_embedding_changes_only_what_it_should(hook, target, tmp_path):
     import peft
@@ -101,7 +102,7 @@ def test_an_adapter_on_a_tied_embedding_changes_only_what_it_should(hook, target
     adapted.save_pretrained(tmp_path / "adapter")
     ids = random_ids(9)
 
-    acts = harvester_for([base, {"name": base, "adapter": str(tmp_path / "adapter")}], hook).run(ids)[0]
+    acts = harvester_for([base, {"name": base, "adapter": str(tmp_path / "adapter")}], hook).run(ids)[0, :, :: 1 if hook == HOOK else 2]
 
     expected = torch.stack([hidden_states(model, ids, 2)[0] for model in (base, adapted)], dim=1)
     torch.testing.assert_close(acts, expected, rtol=1e-3, atol=1e-3)

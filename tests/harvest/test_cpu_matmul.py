@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from activation_server.models.huggingface import LAYOUTS
+from activation_server.models.aliases import LAYOUTS
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 

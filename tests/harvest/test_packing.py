@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from activation_server.models.huggingface import LAYOUTS
+from activation_server.models.aliases import LAYOUTS
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 from tests.harvest.test_paths import assert_close
@@ -22,6 +22,14 @@ def test_each_packed_sequence_has_the_values_that_it_has_alone(architecture, tmp
     for row, group in zip(acts, groups, strict=True):
         expected = torch.cat(hidden_states(model, group, 2))
         assert_close(row[: len(expected), 0], expected)
+
+
+def test_the_bridge_runs_a_groups_sequences_apart(pair):
+    group = random_ids(20, 1, 35)
+    bridged = harvester_for(pair[:1], ["blocks.2.ln1.hook_in", "hook_embed"])
+
+    assert not bridged.plan.placements[0].is_cut
+    assert_close(bridged.run_packed([group])[0, :, 0], torch.cat(hidden_states(pair[0], group, 2)))
 
 
 def test_a_cpu_spends_nothing_on_pairs_across_sequences(pair):

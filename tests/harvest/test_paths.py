@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from activation_server.models.huggingface import LAYOUTS
+from activation_server.models.aliases import LAYOUTS
 from tests import tiny
 from tests.harvest.harvesting import harvester_for, random_ids
 from tests.streams import hidden_states
@@ -15,28 +15,43 @@ def bridge_cache(model, ids):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     bridge = build_bridge_from_module(model, type(model).__name__, hf_config=model.config)
+    bridge.set_use_hook_mlp_in(True)
     ids = torch.as_tensor(ids)[None]
     return bridge.run_with_cache(ids, attention_mask=torch.ones_like(ids))[1]
 
 
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
+def assert_close(actual, expected, name=""):
+    atol = 1e-4 * float(expected.abs().max())
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=atol, msg=lambda text: f"{name} {text}")
+
+
+def points_of(architecture):
+    points = ["hook_resid_pre", "hook_resid_post", "hook_in", "hook_out", "hook_attn_out", "hook_mlp_out"]
+    points += ["hook_mlp_in", "mlp.hook_in", "mlp.hook_pre", "mlp.hook_post", "mlp.hook_out"]
+    points += ["attn.hook_in", "attn.hook_z", "attn.hook_out"]
+    points += ["hook_resid_mid"] * (architecture != "gpt_neox")
+    points += ["mlp.hook_pre_linear"] * (architecture not in ("gpt2", "gpt_neox", "mixtral", "qwen3_moe"))
+    norms = ["ln1", "ln2"] * (architecture != "olmo2")
+    norms += ["ln1_post", "ln2_post"] * (architecture in ("gemma2", "gemma3_text", "olmo2"))
+    return points + [f"{norm}.hook_{end}" for norm in norms for end in ("in", "normalized", "out")]
 
 
 @pytest.mark.parametrize("architecture", LAYOUTS)
-def test_the_cut_model_gives_transformerlens_values(architecture, tmp_path):
-    hooks = ["blocks.0.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.hook_resid_pre"]
-    hooks += ["blocks.1.hook_resid_mid"] if architecture != "gpt_neox" else []
-    harvester = harvester_for([tiny.save_model(tmp_path, tiny.random_model(architecture))], hooks)
-    sequences = random_ids(150, 20)
+def test_the_cut_model_gives_transformerlens_values(architecture, tmp_path, caplog):
+    hooks = ["blocks.0.hook_resid_pre", "blocks.3.hook_resid_post"]
+    hooks += [f"blocks.{block}.{point}" for block in (1, 2) for point in points_of(architecture)]
+    model, (ids, short) = tiny.random_model(architecture), random_ids(150, 20)
+    for name, weight in model.named_parameters():
+        if "norm" in name or "ln_" in name:  # Or a norm's gain and bias would change nothing.
+            weight.data += 0.2 * torch.randn_like(weight)
+    harvester = harvester_for([tiny.save_model(tmp_path, model)], hooks)
 
-    acts = harvester.run(sequences)
+    sites = harvester.sites([ids, short])
 
-    assert harvester.plan.placements[0].is_cut
-    for row, ids in zip(acts, sequences, strict=True):
-        cache = bridge_cache(tiny.random_model(architecture), ids)
-        for site, hook in enumerate(hooks):
-            assert_close(row[: len(ids), site], cache[hook][0])
+    assert harvester.plan.placements[0].is_cut and "falls back" not in caplog.text
+    cache = bridge_cache(model, ids)
+    for hook, site in zip(hooks, sites, strict=True):
+        assert_close(site[0], cache[hook][0].flatten(1), hook)
 
 
 @pytest.mark.parametrize("change", [{"attn_logit_softcapping": None}, {"sliding_window": 256}])
@@ -102,29 +117,20 @@ def test_blocks_past_the_hook_are_not_even_read(tmp_path):
     assert_close(acts[0, :, 0], hidden_states(model, random_ids(9), 2)[0])
 
 
-def test_an_architecture_that_the_fast_path_does_not_know_takes_the_bridge(tmp_path):
-    model, sequences = tiny.random_model("phi"), random_ids(30, 7)
-    harvester = harvester_for([tiny.save_model(tmp_path, model)], "blocks.2.hook_resid_pre")
-
-    acts = harvester.run(sequences)
-
-    assert not harvester.plan.placements[0].is_cut
-    for row, expected in zip(acts, hidden_states(model, sequences, 2), strict=True):
-        assert_close(row[: len(expected), 0], expected)
-
-
 @pytest.mark.parametrize(
     ("architecture", "module", "width"),
     [("llama", "model.layers.1.mlp.down_proj", 64), ("gpt2", "transformer.h.1.mlp.c_proj", 128)],
 )
 def test_any_other_hook_takes_the_bridge_and_reads_pad_ids_as_tokens(architecture, module, width, tmp_path):
     model, ids, inputs = tiny.random_model(architecture), [[tiny.PAD, tiny.PAD, 7, tiny.PAD, 9]], []
-    harvester = harvester_for([tiny.save_model(tmp_path, model)], "blocks.1.mlp.hook_post")
+    hooks = ["blocks.1.mlp.out.hook_in", "blocks.1.attn.hook_z", "blocks.1.hook_mlp_in"]
+    harvester = harvester_for([tiny.save_model(tmp_path, model)], hooks)
     model.get_submodule(module).register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     hidden_states(model, ids, 0)
 
-    assert harvester.plan.layout.d_model == width
-    assert_close(harvester.run(ids)[:, :, 0], inputs[0])
+    assert not harvester.plan.placements[0].is_cut
+    assert harvester.plan.layout.widths == (width, 64 if architecture == "llama" else 32, 32)
+    assert_close(harvester.sites(ids)[0], inputs[0])
 
 
 def test_center_subtracts_each_rows_mean_at_each_site(pair):

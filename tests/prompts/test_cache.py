@@ -1,5 +1,6 @@
 """The server's side of the prompt cache."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -10,12 +11,14 @@ import torch
 from filelock import FileLock
 
 from activation_client import ActivationsMissingError, GetActivationsError, load_activations
+from activation_client.layout import RowLayout
 from activation_server.config import Model
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import plan_harvest
 from activation_server.models.checkpoints import Checkpoint, Snapshot, resolve_checkpoints
+from activation_server.models.hooks import Hook
 from activation_server.prompts.cache import Prompt, PromptCache
 from tests.prompts.test_loading import HELLO, write_entry
 from tests.streams import hidden_states
@@ -27,8 +30,9 @@ def checkpoint(name="org/model", commit="1", **entry):
     return Checkpoint(Model(name=name, **entry), Snapshot(name, commit, "", f"{name}@{commit}"), None, None, False)
 
 
-def cache_in(root, max_bytes=10**6, models=None, hooks=("hook",), dtype="float32", center=False):
-    return PromptCache(root, max_bytes, models or [checkpoint()], list(hooks), dtype, center)
+def cache_in(root, max_bytes=10**6, models=None, hooks=("hook",), dtype="float32", center=False, width=WIDTH):
+    models = [dataclasses.replace(each, hooks=list(map(Hook.parse, hooks))) for each in models or [checkpoint()]]
+    return PromptCache(root, max_bytes, models, RowLayout((width,) * len(models) * len(hooks)), dtype, center)
 
 
 def prompt(text, ids=None):
@@ -40,7 +44,7 @@ def was_computed(cache, asked, n_sites=1):
     """Each value is its token's id, plus a thousand times its site."""
     calls = []
     values = torch.tensor(asked.token_ids)[:, None, None] + 1000.0 * torch.arange(n_sites)[:, None]
-    values = values.expand(-1, -1, WIDTH)
+    values = values.expand(-1, -1, WIDTH).flatten(1)
     assert torch.equal(cache.get(asked, lambda ids: calls.append(ids) or values), values)
     return bool(calls)
 
@@ -58,12 +62,12 @@ def test_each_models_raw_values_are_filed_in_pattern_lenss_layout_and_reused(set
     config = validate(settings | {"hook_point": hooks})
     checkpoints = resolve_checkpoints(config)
     harvester = Harvester(config, plan_harvest(config, checkpoints))
-    first = cache_in(tmp_path, models=checkpoints, hooks=hooks).get(
-        prompt("hello", ids), lambda x: harvester.plan.layout.stack(harvester.run([x])[0])
+    first = cache_in(tmp_path, models=checkpoints, hooks=hooks, width=32).get(
+        prompt("hello", ids), lambda x: harvester.run([x])[0]
     )
     expected = torch.stack([hidden_states(model, [ids], block)[0] for model in pair for block in (3, 1)], dim=1)
 
-    torch.testing.assert_close(first, expected)
+    torch.testing.assert_close(first, expected.flatten(1))
     assert torch.equal(cache_in(tmp_path, models=checkpoints, hooks=hooks).get(prompt("hello", ids), None), first)
     for index, model in enumerate(pair):
         folder = tmp_path / model.replace("/", "-") / "prompts" / HELLO

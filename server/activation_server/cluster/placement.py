@@ -69,8 +69,9 @@ def leave_ray() -> None:
 
 def gpus_per_shard(config: Config, cluster_has_gpus: bool) -> int:
     """Ray shows a shard only its own GPUs, so 'cuda:1' is its second."""
-    default = config.device or ("cuda" if cluster_has_gpus else "cpu")
-    devices = [model.device or default for model in config.models] + [config.buffer_device or "cpu"]
+    default = ["cuda" if cluster_has_gpus else "cpu"]
+    devices = [device for model in config.models for device in config.devices_of(model) or default]
+    devices.append(config.buffer_device or "cpu")
     matches = [re.fullmatch(r"cuda(?::(\d+))?", device) for device in devices]
     return max((1 + int(match[1] or 0) for match in matches if match), default=0)
 

@@ -4,7 +4,16 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import platformdirs
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 
 def _refuse_bool(value: object) -> object:
@@ -17,6 +26,20 @@ Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=1)]
 Positive = Annotated[float, BeforeValidator(_refuse_bool), Field(gt=0, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], Field(min_length=1)]
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _refuse_repeats(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("names a hook twice")
+    return names
+
+
+Hooks = Annotated[list[Name], BeforeValidator(_as_list), AfterValidator(_refuse_repeats)]
 
 
 class Table(BaseModel):
@@ -92,7 +115,9 @@ class Model(Table):
     """A PEFT adapter's hub name or folder."""
     adapter_revision: Name | None = None
     adapter_subfolder: Name | None = None
-    device: Name | None = None
+    hook_point: Hooks | None = None
+    """This model's hooks, if not the top-level `hook_point`."""
+    device: Name | Names | None = None
     """Where this model runs, if not on the top-level `device`."""
 
     @model_validator(mode="before")
@@ -121,8 +146,8 @@ class Model(Table):
 class Config(Table):
     models: Annotated[list[Model], Field(min_length=1)]
     """Hub names or folders."""
-    hook_point: Annotated[list[Name], Field(min_length=1)]
-    """TransformerLens hook names."""
+    hook_point: Hooks = Field(default_factory=list)
+    """TransformerLens hook names or module paths, for each model that has none of its own. * is every block."""
     data: Annotated[list[Source], Field(min_length=1)]
     """Files, folders, globs or hub data sets."""
 
@@ -158,8 +183,8 @@ class Config(Table):
     chat_model: Whole | None = None
     """Which of the models, counting from 0, lends its chat template. By default, the last that has one."""
 
-    device: Name | None = None
-    """Where the models run. By default, the GPU if there is one."""
+    device: Name | Names | None = None
+    """Where the models run. In a file, a list divides each model's blocks. By default, the GPU if there is one."""
     buffer_device: Name | None = None
     """Where the shuffle buffer lives; 'cpu' is host memory. By default, with the first model."""
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
@@ -185,11 +210,6 @@ class Config(Table):
     prompt_cache_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(10 << 30)
     """The prompt cache's size limit, as a number or like '4GiB'."""
 
-    @field_validator("hook_point", mode="before")
-    @classmethod
-    def _from_one_hook(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
-
     @field_validator("state_dir")
     @classmethod
     def _expand_home(cls, value: Path) -> Path:
@@ -199,17 +219,24 @@ class Config(Table):
     def _keys_agree(self) -> Self:
         if self.skip_positions >= self.seq_len:
             raise ValueError(f"skip_positions = {self.skip_positions} leaves nothing of seq_len = {self.seq_len}")
-        if len(set(self.hook_point)) < len(self.hook_point):
-            raise ValueError(f"hook_point names a hook twice: {self.hook_point}")
-        if isinstance(self.normalize, list) and len(self.normalize) != self.n_sites:
+        if lacking := [model.label for model in self.models if not (model.hook_point or self.hook_point)]:
+            raise ValueError(f"hook_point is missing: give it at the top level, or for model {lacking[0]!r}")
+        if isinstance(self.normalize, list) and self.n_sites not in (None, len(self.normalize)):
             raise ValueError(f"normalize lists {len(self.normalize)} factors, but there are {self.n_sites} sites")
         if self.chat_model is not None and self.chat_model >= len(self.models):
             raise ValueError(f"chat_model = {self.chat_model}, but the models are 0 to {len(self.models) - 1}")
         return self
 
     @property
-    def n_sites(self) -> int:
-        return len(self.models) * len(self.hook_point)
+    def n_sites(self) -> int | None:
+        """None if a `*` makes it depend on the models."""
+        hooks = [hook for model in self.models for hook in model.hook_point or self.hook_point]
+        return None if any("*" in hook for hook in hooks) else len(hooks)
+
+    def devices_of(self, model: Model) -> list[str]:
+        """Empty if the choice is left to the server."""
+        device = model.device or self.device or []
+        return [device] if isinstance(device, str) else device
 
     @property
     def capacity(self) -> int:

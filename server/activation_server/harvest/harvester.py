@@ -33,7 +33,7 @@ class Harvester:
                 self._models.update({id(checkpoint): loaded for checkpoint in placement.checkpoints})
         finally:  # A file that changed is also the likely cause of a load that failed.
             plan.local_weights.check()
-        self._on_cpu = all(placement.device.type == "cpu" for placement in plan.placements)
+        self._on_cpu = all(device.type == "cpu" for each in plan.placements for device in each.devices)
 
     def run(self, sequences: list[np.ndarray]) -> torch.Tensor:
         """float32 [sequences, length, width], centred if the config says so.
@@ -100,10 +100,10 @@ class Harvester:
     def _load(self, placement: Placement) -> CutModel | BridgeModel:
         first, device, plan = placement.checkpoints[0], placement.device, self.plan
         path = "cut at the hook" if placement.is_cut else "through TransformerLens"
-        log.info("Loading %s on %s, %s", first.label, device, path)
-        if placement.is_cut:
-            return CutModel(placement.checkpoints, plan.hooks, device, plan.dtype, self._config.compile)
-        return BridgeModel(first, plan.hooks, device, plan.dtype)
+        log.info("Loading %s on %s, %s", first.label, ", ".join(map(str, placement.devices)), path)
+        if placement.cut:
+            return CutModel(placement.checkpoints, placement.cut, placement.devices, plan.dtype, self._config.compile)
+        return BridgeModel(first, device, plan.dtype)
 
     def _pad(self, sequences: list[np.ndarray]) -> np.ndarray:
         """On the right, where causal attention never looks. A GPU gets one shape always, so it compiles once."""

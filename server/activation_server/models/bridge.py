@@ -1,7 +1,7 @@
 """The general path: any hook that TransformerLens has, on any architecture that it knows."""
 
 import copy
-import difflib
+import importlib.util
 import warnings
 from typing import Any
 
@@ -9,52 +9,55 @@ import torch
 
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
+from activation_server.models.comparison import check_causal, sample_ids
+from activation_server.models.cut import find_blocks, near_names
 from activation_server.models.hooks import Hook
-from activation_server.models.weights import empty_model, load_model, merge_adapter, weight_bytes
-
-_PROBE_SHAPE = (2, 5)
-_CAUSAL_TOLERANCE = 0.02  # Not 0: later tokens change how a mixture of experts batches, and so its rounding.
+from activation_server.models.weightless import PROBE_SHAPE, zero_weights
+from activation_server.models.weights import empty_model, load_model, merge_adapter
 
 
 def bridge_weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    return weight_bytes(empty_model(checkpoint, copy.deepcopy(checkpoint.architecture), dtype))
+    return sum(weight.nbytes for weight in _empty(checkpoint, dtype).parameters())
 
 
-def bridge_widths(checkpoint: Checkpoint, hooks: list[Hook]) -> list[int]:
+def bridge_widths(checkpoint: Checkpoint) -> list[int]:
     """Checks the hooks and finds their widths, without the weights."""
-    model = empty_model(checkpoint, copy.deepcopy(checkpoint.architecture), torch.float32)
+    if not importlib.util.find_spec("transformer_lens"):
+        raise InputError(
+            f"The hooks of {checkpoint.label} ({', '.join(hook.name for hook in checkpoint.hooks):.200}) need "
+            "TransformerLens, which is not installed. Install transformer-lens, or name them by their module paths."
+        )
+    model = _empty(checkpoint, torch.float32)
     try:
-        with torch.device("meta"):
-            return _probe(_wrap(copy.deepcopy(model), checkpoint), checkpoint, hooks)
-    except (NotImplementedError, RuntimeError):
-        # Some architectures need values, to split a fused projection or to route experts. Any values will do.
-        for tensor in model.to_empty(device="cpu").buffers():
-            tensor.zero_()
-        return _probe(_wrap(model, checkpoint), checkpoint, hooks)
+        with torch.device("meta"):  # Splitting a fused projection makes new weights.
+            bridge = _wrap(model, checkpoint)
+    except (NotImplementedError, RuntimeError):  # Some architectures need values for it. Any values will do.
+        with zero_weights(model := _empty(checkpoint, torch.float32)):
+            bridge = _wrap(model, checkpoint)
+    with zero_weights(model), zero_weights(bridge):
+        return _probe(bridge, checkpoint, checkpoint.hooks)
 
 
 class BridgeModel:
-    def __init__(self, checkpoint: Checkpoint, hooks: list[Hook], device: torch.device, dtype: torch.dtype) -> None:
-        model = load_model(checkpoint, copy.deepcopy(checkpoint.architecture), dtype, "eager")
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        empty = _empty(checkpoint, dtype)
+        head = [path for path, module in empty.named_children() if module is empty.get_output_embeddings()]
+        model = load_model(checkpoint, dtype, {"": device}, find_blocks(empty, checkpoint.n_blocks), head).to(device)
         if checkpoint.adapter:
             # The bridge reads some weights directly, so it would pass over an adapter that is not merged.
             model = merge_adapter(model, checkpoint)
-        self._bridge = _wrap(model.to(device), checkpoint)
-        self._hooks = hooks
-        self._check_causal(checkpoint, device)
+        self._bridge = _wrap(model, checkpoint)
+        with torch.no_grad():
+            check_causal(checkpoint.label, self.run(checkpoint, sample_ids(device)))
 
     def run(self, checkpoint: Checkpoint, ids: torch.Tensor) -> list[torch.Tensor]:
         """[batch, length, width] for each hook."""
-        cache = _cache(self._bridge, self._hooks, ids)
-        return [cache[hook.name] for hook in self._hooks]
+        cache = _cache(self._bridge, checkpoint.hooks, ids)
+        return [cache[hook.name] for hook in checkpoint.hooks]
 
-    @torch.no_grad()
-    def _check_causal(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        """transformers builds some encoders as causal models, and their rows would depend on the padding."""
-        ids = [torch.tensor([[3, 4, *[later] * 6]], device=device) for later in (5, 6)]
-        one, other = (torch.stack(self.run(checkpoint, each))[:, :, :2].float() for each in ids)
-        if (one - other).norm() > _CAUSAL_TOLERANCE * one.norm():
-            raise InputError(f"model {checkpoint.label!r} attends to later tokens. Only causal models can be served.")
+
+def _empty(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    return empty_model(checkpoint, copy.deepcopy(checkpoint.architecture), dtype)
 
 
 def _wrap(model: Any, checkpoint: Checkpoint) -> Any:
@@ -62,9 +65,15 @@ def _wrap(model: Any, checkpoint: Checkpoint) -> Any:
 
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about hooks that nobody asked for.
-            return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
+            bridge = build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
     except ValueError as error:
         raise InputError(f"TransformerLens cannot run {checkpoint.label}: {one_line(error)[:300]}") from error
+    if any(hook.point == "hook_mlp_in" for hook in checkpoint.hooks):
+        try:
+            bridge.set_use_hook_mlp_in(True)
+        except NotImplementedError as error:
+            raise InputError(f"hook_point cannot be read from {checkpoint.label}: {one_line(error)}") from error
+    return bridge
 
 
 def _cache(bridge: Any, hooks: list[Hook], ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -72,21 +81,21 @@ def _cache(bridge: Any, hooks: list[Hook], ids: torch.Tensor) -> dict[str, torch
     stop = max(blocks) + 1 if len(blocks) == len(hooks) else None
     names = [hook.name for hook in hooks]
     # The mask is explicit, or the bridge would take every id that equals the pad id for padding.
-    return bridge.run_with_cache(
+    cache = bridge.run_with_cache(
         ids, attention_mask=torch.ones_like(ids), names_filter=names, stop_at_layer=stop, return_cache_object=False
     )[1]
+    return {name: each.flatten(2) if name.endswith(".hook_z") else each for name, each in cache.items()}
 
 
-@torch.no_grad()
 def _probe(bridge: Any, checkpoint: Checkpoint, hooks: list[Hook]) -> list[int]:
     known = list(bridge.hook_dict)
     for hook in hooks:
         if hook.name not in known:
-            near = difflib.get_close_matches(hook.name, known, n=3, cutoff=0.4) or ["blocks.0.hook_resid_post"]
+            near = near_names(hook, known)
             raise InputError(f"{checkpoint.label} has no hook_point {hook.name!r}. Near names: {', '.join(near)}.")
     try:
         with warnings.catch_warnings(action="ignore"):  # A hook that does not fire is reported below.
-            cache = _cache(bridge, hooks, torch.zeros(_PROBE_SHAPE, dtype=torch.long))
+            cache = _cache(bridge, hooks, torch.zeros(PROBE_SHAPE, dtype=torch.long))
     except ValueError as error:
         raise InputError(f"hook_point cannot be read from {checkpoint.label}: {one_line(error)}") from error
     widths = []
@@ -94,10 +103,10 @@ def _probe(bridge: Any, checkpoint: Checkpoint, hooks: list[Hook]) -> list[int]:
         if cache.get(hook.name) is None:
             raise InputError(f"hook_point {hook.name!r} is not reached in a plain forward pass of {checkpoint.label}.")
         shape = cache[hook.name].shape
-        if len(shape) != 3 or shape[:2] != _PROBE_SHAPE:
+        if len(shape) != 3 or shape[:2] != PROBE_SHAPE:
             raise InputError(
-                f"hook_point {hook.name!r} is not of shape [batch, pos, width]: for {_PROBE_SHAPE[0]} sequences of "
-                f"{_PROBE_SHAPE[1]} tokens, {checkpoint.label} gives {list(shape)}."
+                f"hook_point {hook.name!r} is not of shape [batch, pos, width]: for {PROBE_SHAPE[0]} sequences of "
+                f"{PROBE_SHAPE[1]} tokens, {checkpoint.label} gives {list(shape)}."
             )
         widths.append(shape[2])
     return widths

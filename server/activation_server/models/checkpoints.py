@@ -1,7 +1,7 @@
 """Finds each model and adapter, and pins it to its content, without loading any weights."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from activation_server.config import Config, Model
 from activation_server.errors import InputError, one_line
+from activation_server.models.hooks import Hook, expand
 from activation_server.storage import hub_client, outages, revisions
 from activation_server.storage.digests import digest_whole_files
 
@@ -42,6 +43,14 @@ class Checkpoint:
     architecture: Any
     """The model's `transformers` config."""
     trust_remote_code: bool
+    hooks: list[Hook] = field(default_factory=list)
+    """Its own or the top-level ones, with each `*` expanded."""
+
+    @property
+    def n_blocks(self) -> int:
+        """As its config says, or 0. A decoder that was made for an encoder counts its blocks apart."""
+        text = self.architecture.get_text_config()
+        return getattr(text, "decoder_layers", None) or getattr(text, "num_hidden_layers", 0)
 
     @property
     def label(self) -> str:
@@ -64,7 +73,17 @@ class Checkpoint:
 
 def resolve_checkpoints(config: Config) -> list[Checkpoint]:
     hub_client.install()
-    return [_resolve(entry, config.trust_remote_code) for entry in config.models]
+    checkpoints = [_resolve(entry, config.trust_remote_code) for entry in config.models]
+    return [_with_hooks(each, each.entry.hook_point or config.hook_point) for each in checkpoints]
+
+
+def _with_hooks(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+    if not checkpoint.n_blocks and any("*" in name for name in names):
+        raise InputError(f"The config of {checkpoint.label} does not count its blocks. List the hooks without `*`.")
+    names = expand(names, checkpoint.n_blocks)
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"hook_point names {twice[0]!r} twice for {checkpoint.label}, once `*` is expanded.")
+    return replace(checkpoint, hooks=[Hook.parse(name) for name in names])
 
 
 def _resolve(entry: Model, trust_remote_code: bool) -> Checkpoint:
@@ -92,6 +111,7 @@ def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settin
             raise InputError(f"{kind} {name!r} is a local folder, so it has no revision {revision!r}.")
         return _local_snapshot(kind, Path(name).expanduser(), subfolder, settings_file)
     download = functools.partial(hf_hub_download, name, settings_file, subfolder=subfolder or None, revision=revision)
+    full_name = "" if "/" in name else " A name on the hub needs its full owner/name, as in 'EleutherAI/pythia-70m'."
     try:
         path = Path(outages.retry(hub_client.HUB, download))
     except GatedRepoError as error:
@@ -102,14 +122,16 @@ def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settin
         raise InputError(f"{kind} {name!r} has no revision {revision!r}.") from error
     except RepositoryNotFoundError as error:
         raise InputError(
-            f"{kind} {name!r} is neither a folder nor on the Hugging Face Hub. If it is private, set HF_TOKEN."
+            f"{kind} {name!r} is neither a folder nor on the Hugging Face Hub."
+            + (full_name or " If it is private, set HF_TOKEN.")
         ) from error
     except outages.GaveUp as error:
-        raise InputError(f"{kind} {name!r} is not a folder, and is not in the cache, and {error}") from error
+        raise InputError(f"{kind} {name!r} is not a folder, and is not in the cache, and {error}{full_name}") from error
     except Exception as error:  # The hub's errors share no base class.
         raise InputError(
             f"{kind} {name!r} is not a folder, and its {settings_file} could not be fetched from the Hugging Face "
-            f"Hub (a gated model needs HF_TOKEN): {one_line(error.__cause__ or error)}"
+            f"Hub{'' if full_name else ' (a gated model needs HF_TOKEN)'}: {one_line(error.__cause__ or error)}"
+            + full_name
         ) from error
     commit = path.parents[len(Path(subfolder).parts)].name  # The cache's layout is snapshots/<commit>/<file>.
     key = "adapter_revision" if kind == "adapter" else "revision"

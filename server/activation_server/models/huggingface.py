@@ -1,110 +1,57 @@
-"""The fast path: the Hugging Face model, run only as far as the deepest residual hook."""
+"""The fast path: the Hugging Face model, run only as far as its deepest hook."""
 
-import contextlib
-import copy
-import functools
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from activation_server.errors import one_line
 from activation_server.models.attention import ATTENTION, Lengths, flex_options, register_attention
 from activation_server.models.checkpoints import Checkpoint
-from activation_server.models.hooks import Hook
-from activation_server.models.weights import add_adapter, empty_model, is_plain_lora, load_model, weight_bytes
+from activation_server.models.comparison import choose_attention
+from activation_server.models.cut import Cut
+from activation_server.models.taps import Taps
+from activation_server.models.weightless import strip, unstrip
+from activation_server.models.weights import add_adapter, is_plain_lora, load_model
 
 log = logging.getLogger(__name__)
 
-_MOST_VARIANTS = 64  # A block compiles once for each adapter, device and kind of attention.
-
-
-@dataclass(frozen=True)
-class _Layout:
-    blocks: str
-    mid_norm: str | None
-    """The norm whose input is `hook_resid_mid`."""
-
-
-_LLAMA = _Layout("layers", "post_attention_layernorm")
-# Only architectures that the tests compare with the bridge belong here.
-LAYOUTS = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
-    "gemma2": _Layout("layers", "pre_feedforward_layernorm"),
-    "gpt2": _Layout("h", "ln_2"),
-    "gpt_neox": _Layout("layers", None),
-}
-
-
-class _Captured(Exception):
-    """Ends a forward pass once it has passed every hook."""
-
-
-def can_cut(architecture: Any, hooks: list[Hook]) -> bool:
-    layout = LAYOUTS.get(architecture.model_type)
-    if layout is None or getattr(architecture, "use_bidirectional_attention", False):
-        return False
-    points = {"hook_resid_pre", "hook_resid_post"} | ({"hook_resid_mid"} if layout.mid_norm else set())
-    return all(hook.block is not None and hook.point in points for hook in hooks)
-
-
-def cut_weight_bytes(checkpoint: Checkpoint, hooks: list[Hook], dtype: torch.dtype) -> int:
-    return weight_bytes(empty_model(checkpoint, _cut_architecture(checkpoint, _depth(hooks)), dtype).base_model)
-
-
-def _depth(hooks: list[Hook]) -> int:
-    return max(1, *((hook.block or 0) + (hook.point != "hook_resid_pre") for hook in hooks))
-
-
-def _cut_architecture(checkpoint: Checkpoint, depth: int) -> Any:
-    architecture = copy.deepcopy(checkpoint.architecture)
-    architecture.num_hidden_layers = depth
-    if getattr(architecture, "layer_types", None):
-        architecture.layer_types = architecture.layer_types[:depth]
-    return architecture
+_MOST_VARIANTS = 64  # A block compiles once for each adapter, device, kind of attention and set of hooks inside it.
 
 
 class CutModel:
-    """One copy of a base model, for all the checkpoints that differ from it only by an adapter."""
+    """One copy of a base model, for all the checkpoints that differ from it only by an adapter or their hooks.
 
-    can_pack = True
+    The modules past the cut stay in place without their weights, so the model computes exactly as if it were whole.
+    """
 
     def __init__(
-        self, checkpoints: list[Checkpoint], hooks: list[Hook], device: torch.device, dtype: torch.dtype, compile: bool
+        self, checkpoints: list[Checkpoint], cut: Cut, devices: list[torch.device], dtype: torch.dtype, compile: bool
     ) -> None:
         register_attention()
-        base, depth = checkpoints[0], _depth(hooks)
-        adapted = [checkpoint for checkpoint in checkpoints if checkpoint.adapter]
-        # An adapter may target only blocks past the cut, and PEFT refuses one that matches nothing. For a plain LoRA
-        # those blocks need no weights, which saves reading them into memory.
-        loaded_depth = depth if all(map(is_plain_lora, adapted)) else base.architecture.num_hidden_layers
-        model = load_model(base, _cut_architecture(base, loaded_depth), dtype, ATTENTION)
-        self._decoder, self._label = model.base_model, base.label
-        layout = LAYOUTS[base.architecture.model_type]
-        self._blocks = getattr(self._decoder, layout.blocks)
-        if adapted:
-            whole = empty_model(base, copy.deepcopy(base.architecture), dtype)
-            self._blocks.extend(getattr(whole.base_model, layout.blocks)[loaded_depth:])
-        self._adapters = {checkpoint.identity: f"adapter{index}" for index, checkpoint in enumerate(adapted)}
-        self._peft: Any = None
-        for checkpoint in {checkpoint.identity: checkpoint for checkpoint in adapted}.values():
-            self._peft = add_adapter(self._peft or model, checkpoint, self._adapters[checkpoint.identity])
+        self._label = checkpoints[0].label
+        places, _ = cut.divide(devices)
+        self._load(checkpoints, cut, {"": devices[0], **places}, dtype)
 
-        del self._blocks[depth:]
-        model.set_output_embeddings(torch.nn.Identity())
-        self._decoder.to(device)
+        self._taps = Taps(self._label)
+        self._devices = list(dict.fromkeys([devices[0], *places.values()]))
+        self._attention_options: dict[torch.device, dict[str, Any]] = {}
+        self._is_compiled = False
+        self._has_run: set[tuple[str, bool]] = set()
+        for path, device in places.items():
+            self._wrap_block(self._model.get_submodule(path), device, is_last=path == cut.blocks[-1])
+        self._taps.attach(self._model, cut.targets)
 
-        self._hooks = hooks
-        self._captured: dict[str, torch.Tensor] = {}
-        for hook in hooks:
-            self._tap(hook, layout)
-        self._compiled = compile and device.type == "cuda"
-        if self._compiled:
-            self._compile()
+        def forward(ids: torch.Tensor) -> list[torch.Tensor]:
+            return self._taps.read(self._model, cut.targets, ids)
+
+        self._switch_to(checkpoints[0])
+        attention = choose_attention(self._model, self._label, forward, self._attentions(cut), dtype)
+        self.can_pack = attention == ATTENTION
+        if not self.can_pack:
+            log.info("%s uses its own %s attention, and is neither compiled nor packed.", self._label, attention)
+        self._is_compiled = compile and self.can_pack and all(device.type == "cuda" for device in devices)
 
     def run(
         self,
@@ -113,35 +60,64 @@ class CutModel:
         positions: torch.Tensor | None = None,
         lengths: Lengths | None = None,
     ) -> list[torch.Tensor]:
-        """[batch, length, d_model] for each hook."""
+        """[batch, length, width] for each hook. A packed batch has `positions` and `lengths`, and needs `can_pack`."""
         self._switch_to(checkpoint)
+        variant = (checkpoint.identity, lengths is not None)
         try:
-            return self._forward(ids, positions, lengths)
+            found = self._forward(checkpoint, ids, positions, lengths)
         except Exception as error:
-            if not self._compiled or isinstance(error, torch.OutOfMemoryError):
+            if not self._is_compiled or variant in self._has_run or isinstance(error, torch.OutOfMemoryError):
                 raise
+            self._is_compiled = False
+            found = self._forward(checkpoint, ids, positions, lengths)  # If this fails too, compiling is not to blame.
+            cause = one_line(error)
+            lacks_tools = any(word in cause for word in ("C compiler", "Python.h", "CalledProcessError"))
+            remedy = " Compiling needs a C compiler and Python's headers." if lacks_tools else ""
             log.warning(
-                "%s cannot be compiled, so it runs eagerly, which is slower. Compiling needs a C compiler and "
-                "Python's headers. The cause: %.300s",
-                self._label,
-                one_line(error),
+                "%s cannot be compiled, so it runs eagerly, which is slower.%s The cause: %.300s",
+                *(self._label, remedy, cause),
             )
-            self._compiled = False
-            for block in self._blocks:
-                vars(block).pop("forward", None)
-            return self._forward(ids, positions, lengths)
+        self._has_run.add(variant)
+        return found
 
     def _forward(
-        self, ids: torch.Tensor, positions: torch.Tensor | None, lengths: Lengths | None
+        self, checkpoint: Checkpoint, ids: torch.Tensor, positions: torch.Tensor | None, lengths: Lengths | None
     ) -> list[torch.Tensor]:
-        extra: dict[str, Any] = {"lengths": lengths}
-        if self._compiled:
-            window = getattr(self._decoder.config, "sliding_window", None)
-            extra = flex_options(ids.shape[1], window, positions, ids.device)
-        self._captured.clear()
-        with contextlib.suppress(_Captured):
-            self._decoder(input_ids=ids, position_ids=positions, use_cache=False, **extra)
-        return [self._captured.pop(hook.name) for hook in self._hooks]
+        for device in self._devices:
+            if self._is_compiled:
+                window = getattr(self._model.config.get_text_config(), "sliding_window", None)
+                self._attention_options[device] = flex_options(ids.shape[1], window, positions, device)
+            else:
+                self._attention_options[device] = {} if lengths is None else {"lengths": lengths}
+        inputs = {} if positions is None else {"position_ids": positions}
+        return self._taps.read(self._model, (hook.name for hook in checkpoint.hooks), ids, **inputs)
+
+    def _load(
+        self, checkpoints: list[Checkpoint], cut: Cut, places: dict[str, torch.device], dtype: torch.dtype
+    ) -> None:
+        adapted = {checkpoint.identity: checkpoint for checkpoint in checkpoints if checkpoint.adapter}
+        # An adapter may target modules past the cut. A plain LoRA needs no values in blocks, but may replace the head.
+        # What is read only for an adapter's sake stays on the host, until it is dropped below.
+        unread = cut.unused
+        if adapted:
+            unread = cut.unused & set(cut.blocks) if all(map(is_plain_lora, adapted.values())) else frozenset()
+        self._model = load_model(checkpoints[0], dtype, places, cut.kept_blocks, cut.unused, unread)
+        self._adapters = {identity: f"adapter{index}" for index, identity in enumerate(adapted)}
+        self._peft: Any = None
+        if adapted:
+            unstrip(self._model)
+        for identity, checkpoint in adapted.items():
+            self._peft = add_adapter(self._peft or self._model, checkpoint, self._adapters[identity])
+        for path in cut.unused:
+            strip(self._model, path)
+
+    def _attentions(self, cut: Cut) -> list[str]:
+        """Those worth trying, the fastest first."""
+        architecture = self._model.config.get_text_config()
+        ours = cut.is_known and not getattr(architecture, "use_bidirectional_attention", False)
+        # SDPA ignores a soft cap, which a few tokens may not reach.
+        sdpa = self._model._supports_sdpa and not getattr(architecture, "attn_logit_softcapping", None)
+        return [name for name, fits in ((ATTENTION, ours), ("sdpa", sdpa)) if fits]
 
     def _switch_to(self, checkpoint: Checkpoint) -> None:
         if not self._peft:
@@ -152,28 +128,27 @@ class CutModel:
         else:
             self._peft.base_model.disable_adapter_layers()
 
-    def _tap(self, hook: Hook, layout: _Layout) -> None:
-        def capture(activations: torch.Tensor) -> None:
-            self._captured[hook.name] = activations
-            if len(self._captured) == len(self._hooks):
-                raise _Captured
+    def _wrap_block(self, block: Any, device: torch.device, is_last: bool) -> None:
+        eager, compiled = block.forward, None
 
-        assert hook.block is not None
-        if hook.point == "hook_resid_mid":
-            norm = getattr(self._blocks[hook.block], str(layout.mid_norm))
-            norm.register_forward_pre_hook(lambda module, inputs: capture(inputs[0]))
-        elif hook.point == "hook_resid_pre" and hook.block == 0:
-            self._blocks[0].register_forward_pre_hook(lambda module, inputs: capture(inputs[0]))
-        else:
-            block = self._blocks[hook.block - (hook.point == "hook_resid_pre")]
-            block.register_forward_hook(lambda module, inputs, output: capture(output))
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal compiled
+            if self._is_compiled and compiled is None:
+                compiled = _compile(eager)
+            args, kwargs = self._move((args, kwargs), device)
+            run: Any = compiled if self._is_compiled else eager
+            output = run(*args, **kwargs, **self._attention_options.get(device, {}))
+            self._taps.stop_if_done()
+            return self._move(output, self._devices[0]) if is_last else output
 
-    def _compile(self) -> None:
-        """Block by block, so that all of them, in every model of this shape, share one compilation."""
-        # Deterministic, because choosing among reductions by timing them would change low bits between restarts.
-        compiler = functools.partial(torch.compile, dynamic=False, fullgraph=True, options={"deterministic": True})
-        torch._dynamo.config.recompile_limit = _MOST_VARIANTS
-        tapped_inside = {hook.block for hook in self._hooks if hook.point == "hook_resid_mid"}
-        for index, block in enumerate(self._blocks):
-            if index not in tapped_inside:
-                block.forward = compiler(block.forward)
+        block.forward = forward
+
+    def _move(self, values: Any, device: torch.device) -> Any:
+        return values if len(self._devices) == 1 else tree_map_only(torch.Tensor, lambda each: each.to(device), values)
+
+
+def _compile(forward: Any) -> Any:
+    """Block by block, so that all of them, in every model of this shape, share one compilation."""
+    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+    # Deterministic, because choosing among reductions by timing them would change low bits between restarts.
+    return torch.compile(forward, dynamic=False, fullgraph=True, options={"deterministic": True})

@@ -67,7 +67,7 @@ def unmapped_models() -> Iterator[None]:
         return _stored_weights(files[-1]) if zipfile.is_zipfile(path) else original(path, **options)
 
     try:
-        with _replaced(modeling_utils, safe_open), _replaced(modeling_utils, load_state_dict):
+        with replaced(modeling_utils, safe_open), replaced(modeling_utils, load_state_dict):
             yield
     finally:
         for file in files:
@@ -85,12 +85,12 @@ def unmapped_adapters() -> Iterator[None]:
         finally:
             file.check()
 
-    with _replaced(save_and_load, safe_load_file):
+    with replaced(save_and_load, safe_load_file):
         yield
 
 
 @contextmanager
-def _replaced(module: Any, wrapper: Any) -> Iterator[None]:
+def replaced(module: Any, wrapper: Any) -> Iterator[None]:
     """Puts `wrapper` around the module's function of the same name."""
     with _replacing:
         original = getattr(module, wrapper.__name__)

@@ -1,8 +1,10 @@
 """Loads a checkpoint's weights and adapters, and refuses any that would be left at random values."""
 
 import contextlib
+import copy
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,9 +13,12 @@ from huggingface_hub import snapshot_download
 
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
-from activation_server.models.weight_files import unmapped_adapters, unmapped_models
+from activation_server.models.weight_files import replaced, unmapped_adapters, unmapped_models
+from activation_server.models.weightless import strip
 
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+# Constants that older releases of transformers saved beside the weights.
+_OLD_BUFFER = re.compile(r"(masked_bias|inv_freq|(attn|attention)\.bias|causal_mask|embed_positions|_cached)$")
 
 
 def empty_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype) -> Any:
@@ -22,39 +27,85 @@ def empty_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype) -
 
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
+            model = AutoModelForCausalLM.from_config(
                 architecture, dtype=dtype, attn_implementation="eager", trust_remote_code=checkpoint.trust_remote_code
             )
     except ValueError as error:
         raise InputError(
             f"model {checkpoint.label!r} (of type {architecture.model_type!r}) is not a causal language model."
         ) from error
+    model.config._experts_implementation = "eager"  # Grouped products need real strides.
+    return model
 
 
-def weight_bytes(module: torch.nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in module.parameters())
+def load_model(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    places: Mapping[str, torch.device],
+    blocks: Collection[str],
+    unused: Collection[str],
+    unread: Collection[str] = (),
+) -> Any:
+    """The model with eager attention, free of its files. Each weight goes straight to its device.
 
-
-def load_model(checkpoint: Checkpoint, architecture: Any, dtype: torch.dtype, attention: str) -> Any:
-    """The parts that `architecture` describes, in host memory and free of their files."""
+    Args:
+        places: The device of each module, by path. That of "" takes the rest.
+        blocks: The paths of the blocks that will run, in which every stored weight must find a use.
+        unused: Those of modules that will not run. Their weights may be missing, and stay on the host.
+        unread: Those of the unused that get no weights at all.
+    """
     from transformers import AutoModelForCausalLM
 
     try:
-        with _quiet_transformers(), unmapped_models():
+        with _quiet_transformers(), unmapped_models(), _placed(places, unused, unread):
             model, report = AutoModelForCausalLM.from_pretrained(
                 checkpoint.base.name,
-                config=architecture,
+                config=copy.deepcopy(checkpoint.architecture),
                 dtype=dtype,
-                attn_implementation=attention,
+                attn_implementation="eager",
+                device_map={"": places[""]},
                 output_loading_info=True,
                 **checkpoint.load_options,
             )
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # Each weight format's reader has errors of its own.
         raise InputError(f"the weights of model {checkpoint.label!r} cannot be loaded: {one_line(error)}") from error
-    head = {f"{name}.weight" for name, module in model.named_children() if module is model.get_output_embeddings()}
-    if missing := sorted(set(report["missing_keys"]) - head):
+    if missing := sorted(name for name in report["missing_keys"] if not _is_under(name, unused)):
         raise InputError(f"model {checkpoint.label!r} lacks {len(missing)} weights, such as {missing[0]}.")
+    running = [*blocks, *(path for path, each in model.named_modules() if each is model.get_input_embeddings())]
+    running += [path.removeprefix(f"{model.base_model_prefix}.") for path in running]
+    if extra := sorted(n for n in report["unexpected_keys"] if _is_under(n, running) and not _OLD_BUFFER.search(n)):
+        raise InputError(
+            f"model {checkpoint.label!r} has {len(extra)} weights that nothing reads, such as {extra[0]}, so its "
+            "values would be wrong. Use a checkpoint that is not quantized, and whose config.json fits its weights."
+        )
     return model.eval().requires_grad_(False)
+
+
+def _is_under(name: str, paths: Collection[str]) -> bool:
+    return any(name.startswith(f"{path}.") for path in paths)
+
+
+@contextlib.contextmanager
+def _placed(places: Mapping[str, torch.device], unused: Collection[str], unread: Collection[str]) -> Iterator[None]:
+    """Steps in when transformers has built the model, and has not yet read a weight."""
+    from transformers import modeling_utils
+
+    def _get_device_map(original: Any, model: Any, *args: Any, **kwargs: Any) -> dict[str, torch.device]:
+        original(model, *args, **kwargs)  # It lets a quantizer refuse the device.
+        ties = getattr(model, "all_tied_weights_keys", None) or {}
+        tied = {*ties, *ties.values()}  # A file may hold such a weight under either name.
+        for path in unread:
+            strip(model, path, keep=tied)
+        on_host = [path for path in unused if not any(_is_under(name, [path]) for name in tied)]
+        return dict.fromkeys(on_host, torch.device("cpu")) | dict(places)
+
+    def accelerate_dispatch(original: Any, *args: Any, **kwargs: Any) -> None:
+        """It would bring the host's weights to a GPU to run them, and its hooks cannot be compiled."""
+
+    with replaced(modeling_utils, _get_device_map), replaced(modeling_utils, accelerate_dispatch):
+        yield
 
 
 def leaves_base_intact(checkpoint: Checkpoint) -> bool:

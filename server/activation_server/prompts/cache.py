@@ -29,6 +29,7 @@ from activation_client.disk.prompt_cache import (
     read_prompt,
     text_hash,
 )
+from activation_client.layout import RowLayout
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.storage.atomic_write import write_atomically
@@ -131,12 +132,12 @@ class PromptCache:
     """May be used from any thread. A full disk, or any fault once it is open, costs a warning and never an answer."""
 
     def __init__(
-        self, root: Path, max_bytes: int, checkpoints: list[Checkpoint], hooks: list[str], dtype: str, center: bool
+        self, root: Path, max_bytes: int, checkpoints: list[Checkpoint], layout: RowLayout, dtype: str, center: bool
     ) -> None:
         self._root = root.expanduser()
         self._checkpoints = checkpoints
-        self._hooks = hooks
-        self._settings = {"hooks": sorted(hooks), "dtype": dtype, "center": center}
+        self._layout = layout
+        self._settings = {"dtype": dtype, "center": center}
         try:
             _check_folders_differ(checkpoints)
             self._files = CacheFiles(self._root, max_bytes)
@@ -149,7 +150,7 @@ class PromptCache:
             log.warning("%s just now: %s. Until that is mended, prompts run but are not kept.", fault, one_line(error))
 
     def get(self, prompt: Prompt, compute: Callable[[np.ndarray], torch.Tensor]) -> torch.Tensor:
-        """float32 [positions, sites, d_model] on the CPU, not scaled.
+        """float32 [positions, width] on the CPU, not scaled.
 
         `compute` gives the same from the token ids. It is called only if some model has no entry, and without the lock.
         """
@@ -157,40 +158,46 @@ class PromptCache:
             hash = text_hash(prompt.text)
         except GetActivationsError as error:
             raise InputError(str(error)) from error
-        records = [self._record(checkpoint, prompt, hash) for checkpoint in self._checkpoints]
-        found = [self._load(record) for record in records]  # [positions, hooks, d_model] for each model.
-        if any(acts is None for acts in found):
-            computed = compute(prompt.token_ids).to("cpu", torch.float32).split(len(self._hooks), dim=1)
-            for index, (record, acts) in enumerate(zip(records, computed, strict=True)):
-                if found[index] is None:
-                    found[index] = acts
-                    self._save(record, acts)
-        return torch.cat([acts for acts in found if acts is not None], dim=1)
+        # A model that is listed twice, with other hooks, has one entry for them all.
+        sites = [(checkpoint.label, hook.name) for checkpoint in self._checkpoints for hook in checkpoint.hooks]
+        records = {
+            each.label: self._record(each, {hook for label, hook in sites if label == each.label}, prompt, hash)
+            for each in self._checkpoints
+        }
+        found = {label: self._load(record) for label, record in records.items()}
+        if missing := [label for label, arrays in found.items() if not arrays]:
+            computed = self._layout.split(compute(prompt.token_ids).to("cpu", torch.float32).numpy())
+            for (label, hook), values in zip(sites, computed, strict=True):
+                if label in missing:
+                    found[label][hook] = values[None]
+            for label in missing:
+                self._save(records[label], found[label])
+        return torch.from_numpy(np.concatenate([found[label][hook][0] for label, hook in sites], axis=1))
 
-    def _record(self, checkpoint: Checkpoint, prompt: Prompt, hash: str) -> dict[str, Any]:
+    def _record(self, checkpoint: Checkpoint, hooks: set[str], prompt: Prompt, hash: str) -> dict[str, Any]:
         """The whole of `prompt.json`."""
-        stamp = {"format": FORMAT, "model": checkpoint.label, "weights": checkpoint.identity, **self._settings}
+        stamp = {"format": FORMAT, "model": checkpoint.label, "weights": checkpoint.identity, "hooks": sorted(hooks)}
         return {
             "text": prompt.text,
             "hash": hash,
             "tokens": prompt.tokens,
             "n_tokens": len(prompt.token_ids),
-            STAMP: stamp | {"token_ids": prompt.token_ids.tolist()},
+            STAMP: stamp | self._settings | {"token_ids": prompt.token_ids.tolist()},
         }
 
-    def _load(self, record: dict[str, Any]) -> torch.Tensor | None:
+    def _load(self, record: dict[str, Any]) -> dict[str, np.ndarray]:
+        """[1, positions, width] for each hook. Empty if there is no such entry."""
         with contextlib.suppress(GetActivationsError, OSError), self._files.lock:
             folder = entry_folder(self._root, record[STAMP]["model"], record["hash"])
             stored = read_prompt(folder)
             if all(stored.get(key) == value for key, value in record.items()):
                 arrays = read_archive(folder, stored)
                 self._files.touch(folder)
-                return torch.from_numpy(np.stack([arrays[hook][0] for hook in self._hooks], axis=1))
-        return None
+                return arrays
+        return {}
 
-    def _save(self, record: dict[str, Any], acts: torch.Tensor) -> None:
+    def _save(self, record: dict[str, Any], arrays: dict[str, Any]) -> None:
         archive = io.BytesIO()
-        arrays: dict[str, Any] = {hook: acts[None, :, index].numpy() for index, hook in enumerate(self._hooks)}
         np.savez(archive, **arrays)
         prompt = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
         try:
@@ -199,7 +206,9 @@ class PromptCache:
                 if not self._files.may_replace(folder):
                     log.warning("A prompt was not cached, because %r was written by something else.", str(folder))
                 elif not self._files.put(folder, prompt, archive.getvalue()):
-                    log.warning("A prompt of %d tokens was not cached: it is larger than the cache.", len(acts))
+                    log.warning(
+                        "A prompt of %d tokens was not cached: it is larger than the cache.", record["n_tokens"]
+                    )
         except (GetActivationsError, OSError) as error:  # The lock's timeout is an OSError.
             log.warning("A prompt was not cached: %s", one_line(error))
 

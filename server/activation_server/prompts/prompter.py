@@ -36,12 +36,13 @@ class LocalPrompter:
         self._vocabulary, self._harvester, self._seq_len = live.vocabulary, live.harvester, config.seq_len
         self._cache = None
         if config.prompt_cache:
-            made_from = (live.harvester.plan.checkpoints, config.hook_point, config.dtype, config.center)
+            plan = live.harvester.plan
+            made_from = (plan.checkpoints, plan.layout, config.dtype, config.center)
             self._cache = PromptCache(config.prompt_cache, config.prompt_cache_bytes, *made_from)
 
     def answer(self, given: Given, run: RunOnModels) -> Answer:
         def compute(ids: np.ndarray) -> torch.Tensor:
-            return self._harvester.plan.layout.stack(run(lambda: self._harvester.run([ids])[0, : len(ids)].cpu()))
+            return run(lambda: self._harvester.run([ids])[0, : len(ids)].cpu())
 
         prompt = self._encode(given)
         acts = self._cache.get(prompt, compute) if self._cache else compute(prompt.token_ids)

@@ -36,7 +36,7 @@ def record(stream: Stream, writer: Writer, max_rows: int | None, expected_rows: 
 
 def with_recorded_factors(config: Config, found: Manifest | None) -> Config:
     """On other hardware the estimate comes out slightly different, and one recording must have one scale."""
-    if found and config.normalize == found.config.get("normalize") and len(found.factors) == config.n_sites:
+    if found and config.normalize == found.config.get("normalize") and config.n_sites in (None, len(found.factors)):
         return config.model_copy(update={"normalize": found.factors})
     return config
 

@@ -13,10 +13,11 @@ from activation_server.tokens.corpus import Corpus
 
 def fingerprint_of(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) -> dict[str, Any]:
     """`normalize` is not here: the factors themselves are compared, however they were arrived at."""
+    hooks = [[hook.name for hook in checkpoint.hooks] for checkpoint in checkpoints]
     return {
         **corpus.fingerprint,
         **{f"models[{index}]": checkpoint.identity for index, checkpoint in enumerate(checkpoints)},
-        "hook_point": config.hook_point,
+        "hook_point": hooks[0] if all(each == hooks[0] for each in hooks) else hooks,
         "batch_size * buffer_mult": config.capacity,
         "dtype": config.dtype,
         "center": config.center,

@@ -59,7 +59,7 @@ def out_of_memory_explained() -> Iterator[None]:
 def _remedy(device: torch.device, needs: dict[str, int], free: int) -> str:
     """Names the keys behind the largest part that a key can shrink."""
     if needs["weights"] > free:
-        return "The weights alone do not fit. Use an earlier hook_point, or give each model a device of its own."
+        return "The weights alone do not fit. Use an earlier hook_point, or give each model its own device or devices."
     keys = {
         "forward": "model_batch_size",
         "buffers": "buffer_mult or max_passes" + ("" if device == _HOST else ", or set buffer_device = 'cpu'"),
@@ -79,7 +79,8 @@ def _needs(
     forward_bytes = config.model_batch_size * config.seq_len * row_bytes
     needs: dict[torch.device, dict[str, int]] = collections.defaultdict(lambda: collections.defaultdict(int))
     for placement in plan.placements:
-        needs[placement.device]["weights"] += placement.weight_bytes
+        for device, size in placement.weight_bytes.items():
+            needs[device]["weights"] += size
     # In float32, then scaled, then gathered for each pass. The models' own working memory is not known here.
     needs[plan.device]["forward batch"] += (3 + buffers) * forward_bytes
     needs[buffer_device][f"buffers ({buffers})"] += buffers * slots * row_bytes
