@@ -6,6 +6,7 @@ import sys
 
 PARTS = {
     "harvest": "rows a second from the demo pair",
+    "sites": "hooks inside blocks, and an architecture with its own attention",
     "wire": "ready batches to trainers on this host",
     "sweeps": "the schedule against plain policies, in a simulation",
     "paces": "fast trainers beside a slow one",

@@ -102,7 +102,9 @@ def test_an_adapter_on_a_tied_embedding_changes_only_what_it_should(hook, target
     adapted.save_pretrained(tmp_path / "adapter")
     ids = random_ids(9)
 
-    acts = harvester_for([base, {"name": base, "adapter": str(tmp_path / "adapter")}], hook).run(ids)[0, :, :: 1 if hook == HOOK else 2]
+    acts = harvester_for([base, {"name": base, "adapter": str(tmp_path / "adapter")}], hook).run(ids)[
+        0, :, :: 1 if hook == HOOK else 2
+    ]
 
     expected = torch.stack([hidden_states(model, ids, 2)[0] for model in (base, adapted)], dim=1)
     torch.testing.assert_close(acts, expected, rtol=1e-3, atol=1e-3)
