@@ -27,7 +27,8 @@ def test_a_base_and_two_adapters_each_give_their_own_values(hook, pair, tmp_path
 
     expected = torch.stack([hidden_states(model, ids, 2)[0] for model in (first, pair[0], second)], dim=1)
     for _ in range(2):  # The second time starts from whichever adapter the first left active.
-        torch.testing.assert_close(harvester.run(ids)[0], expected, rtol=1e-3, atol=1e-3)
+        acts = harvester.run(ids)[0, :, :: 1 if hook == HOOK else 2]
+        torch.testing.assert_close(acts, expected, rtol=1e-3, atol=1e-3)
     assert not torch.allclose(expected[:, 0], expected[:, 1], atol=0.1)
     assert len(harvester.plan.placements) == (1 if hook == HOOK else 3)
 

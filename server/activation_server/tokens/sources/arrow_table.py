@@ -55,7 +55,7 @@ class _Chunk:
 
     def _whole(self) -> Any:
         stream = b"".join(self.file.read(part.start, len(part)) for part in self.stream)
-        return pa.ipc.set_up_live(stream).read_next_batch().column(self.name)
+        return pa.ipc.open_stream(stream).read_next_batch().column(self.name)
 
 
 class SavedTable(IndexedDocuments):
@@ -94,7 +94,7 @@ def _find_batches(file: LocalFile, names: list[str]) -> list[list[_Chunk]]:
         with pa.memory_map(str(file.path)) as mapped:
             whole = mapped.read_buffer()
             stream = pa.BufferReader(whole)
-            reader = pa.ipc.set_up_live(stream)
+            reader = pa.ipc.open_stream(stream)
             schema = message = range(stream.tell())
             for batch in reader:
                 message = range(message.stop, stream.tell())

@@ -214,7 +214,7 @@ class DataFile:
     def _arrow(self, file: IO[bytes], skip: int) -> Iterator[Document]:
         import pyarrow.ipc
 
-        batches = pyarrow.ipc.set_up_live(file)
+        batches = pyarrow.ipc.open_stream(file)
         yield from self._batch_rows(batches, self._columns(batches.schema.names), 0, skip)
 
     def _columns(self, names: list[str]) -> list[str]:
