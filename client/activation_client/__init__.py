@@ -18,9 +18,11 @@ from activation_client.errors import (
     StateMismatchError,
     StreamTimeoutError,
 )
+from activation_client.evaluation import Evaluation
 from activation_client.folding import fold_factors
 from activation_client.info import Info, Site
 from activation_client.lookups import PromptActivations, TracedSequence
+from activation_client.sequences import SequenceBatch
 
 __all__ = [
     "ActivationError",
@@ -30,12 +32,14 @@ __all__ = [
     "Batch",
     "BufferClient",
     "EndOfStream",
+    "Evaluation",
     "GetActivationsError",
     "Info",
     "PromptActivations",
     "Recording",
     "RecordingError",
     "RequestError",
+    "SequenceBatch",
     "ServerError",
     "Site",
     "StateMismatchError",

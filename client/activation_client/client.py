@@ -15,8 +15,8 @@ import torch
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, describe, pick_sites, site_numbers
 from activation_client.layout import ELEMENT, RowLayout, SiteActs, batch_labels, equal_widths_only
-from activation_client.lookups import Prompt, PromptActivations, TracedSequence, prompt_request
 from activation_client.options import site_list, subscription, whole_number
+from activation_client.queries import Queries
 from activation_client.state import State
 from activation_client.stream import carriers, forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
@@ -44,7 +44,7 @@ class Batch(SiteActs):
     """An index into `Info.roles`."""
 
 
-class BufferClient:
+class BufferClient(Queries):
     """One trainer's place in a server's stream. It connects on first use, and reconnects by itself.
 
     Use it from one thread at a time.
@@ -121,7 +121,8 @@ class BufferClient:
     def next(self) -> torch.Tensor:
         """A fresh `[batch, sites, d_model]` tensor. Raises `EndOfStream` after the last."""
         arrival, waited = self._wait()
-        acts = self._activations(arrival, RowLayout.stack)
+        values, layout = self._activations(arrival)
+        acts = values if self._one_site else layout.stack(values)
         self._advance(arrival, waited)
         return acts
 
@@ -129,16 +130,15 @@ class BufferClient:
         """Like `next`, with each row's token and origin."""
         arrival, waited = self._wait()
         labels = to_device(batch_labels(arrival.labels), resolve_device(self._device))
-        batch = Batch(self._activations(arrival, RowLayout.arrange), *labels)
+        batch = Batch(self._arranged(*self._activations(arrival)), *labels)
         self._advance(arrival, waited)
         return batch
 
     @property
     def info(self) -> Info:
         if self._info is None:
-            request = pb.GetInfoRequest(expected=self._state.identity, reads_widths=True)
-            info = self._endpoint.call("GetInfo", request, pb.GetInfoResponse, self._timeout).info
-            self._sites = list(site_numbers(self._sites, info))
+            info = self._call("GetInfo", pb.GetInfoRequest(reads_widths=True), pb.GetInfoResponse).info
+            self._sites = list(site_numbers(self._sites, info.sites))
             self._info = describe(info, self._site_numbers(), self._subscribe.batch_size, self._normalize)
             self._subscribe.batch_size = self._info.batch_size
             if self._state.identity is None:
@@ -154,28 +154,6 @@ class BufferClient:
     def skipped_rows(self) -> int:
         """Rows passed over because of `on_gap="skip"`."""
         return self._state.skipped_rows
-
-    def sequence(self, id: int | torch.Tensor) -> TracedSequence:
-        """The tokens, text and source behind a value of `Batch.sequence`."""
-        request = pb.GetSequenceRequest(expected=self._state.identity, sequence=whole_number("id", id, 0, 2**63 - 1))
-        found = self._endpoint.call("GetSequence", request, pb.GetSequenceResponse, self._timeout)
-        return TracedSequence(list(found.token_ids), list(found.tokens), found.text, found.source)
-
-    def activations(self, prompt: Prompt, *, normalize: bool | None = None) -> PromptActivations:
-        """One text, conversation or list of token ids, in order. `normalize` is by default the client's."""
-        request = prompt_request(prompt)
-        request.MergeFrom(pb.GetActivationsRequest(expected=self._state.identity))
-        found = self._endpoint.call("GetActivations", request, pb.GetActivationsResponse, self._timeout)
-        sites, count = pick_sites(len(found.factors), self._site_numbers()), len(found.token_ids)
-        values = np.frombuffer(found.activations, "<f4").reshape(count, -1)
-        whole = RowLayout(tuple(found.widths) or (values.shape[1] // len(found.factors),) * len(found.factors))
-        layout, acts = whole.select(sites), torch.from_numpy(whole.pick(values, sites))
-        if self._normalize if normalize is None else normalize:
-            acts *= layout.spread([found.factors[site] for site in sites])
-        acts = acts.to(resolve_device(self._device), self._dtype)
-        return PromptActivations(
-            list(found.token_ids), list(found.tokens), acts if self._one_site else layout.arrange(acts)
-        )
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch returned. Small and JSON-safe, and the same on every rank."""
@@ -276,21 +254,11 @@ class BufferClient:
         if self._stop_prefetcher:
             self._stop_prefetcher()
 
-    def _site_numbers(self) -> list[int]:
-        """Names take a call to the server."""
-        if any(isinstance(site, str) for site in self._sites):
-            _ = self.info
-        return [int(site) for site in self._sites]
-
-    def _activations(self, arrival: Arrival, shape: Callable[[RowLayout, torch.Tensor], Any]) -> Any:
+    def _activations(self, arrival: Arrival) -> tuple[torch.Tensor, RowLayout]:
         sites = pick_sites(len(arrival.info.sites), self._site_numbers())
-        layout = RowLayout.of(arrival.info).select(sites)
-        values = arrival.payload().view(ELEMENT).view(-1, layout.width).to(self._device)
-        if not self._normalize:
-            factors = layout.spread([arrival.info.identity.factors[site] for site in sites])
-            values = values / to_device(factors, values.device)
-        values = values.to(self._dtype)
-        return values if self._one_site else shape(layout, values)
+        layout, factors = RowLayout.of(arrival.info).select(sites), arrival.info.identity.factors
+        values = arrival.payload().view(ELEMENT).view(-1, layout.width)
+        return self._delivered(values, layout, [factors[site] for site in sites]), layout
 
     def _advance(self, arrival: Arrival, waited: float) -> None:
         """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""

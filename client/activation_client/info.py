@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -67,12 +68,12 @@ class Info:
         return fields | {"d_model": RowLayout(self.widths).d_model, "widths": self.widths, "roles": self.roles}
 
 
-def site_numbers(sites: list[int | str], info: pb.Info) -> list[int]:
+def site_numbers(sites: list[int | str], known: Sequence[Site | pb.Site]) -> list[int]:
     """A site's name is `model:hook`, or the hook alone if that is unique."""
-    names = [f"{site.model}:{site.hook}" for site in info.sites]
+    names = [f"{site.model}:{site.hook}" for site in known]
 
     def number_of(name: str) -> int:
-        found = [number for number, site in enumerate(info.sites) if name in (names[number], site.hook)]
+        found = [number for number, site in enumerate(known) if name in (names[number], site.hook)]
         if len(found) > 1:
             raise RequestError(
                 f"sites has {name!r}, which fits {[names[n] for n in found]}. Give one of those, or its number."
@@ -86,9 +87,9 @@ def site_numbers(sites: list[int | str], info: pb.Info) -> list[int]:
     return [number_of(site) if isinstance(site, str) else site for site in sites]
 
 
-def pick_sites(n_sites: int, sites: list[int]) -> list[int]:
+def pick_sites(n_sites: int, sites: list[int], argument: str = "sites") -> list[int]:
     if sites and max(sites) >= n_sites:
-        raise RequestError(f"sites has {max(sites)}, but the server's sites are 0 to {n_sites - 1}.")
+        raise RequestError(f"{argument} has {max(sites)}, but the sites are 0 to {n_sites - 1}.")
     return sites or list(range(n_sites))
 
 

@@ -36,6 +36,9 @@ UNKNOWN_ROLE = ROLES.index("unknown")
 UNKNOWN_LABELS = {"source_index": -1, "role": UNKNOWN_ROLE}
 """What stands for the labels that older servers and recordings lack."""
 
+FIRST_VALIDATION_ID = 1 << 48
+"""Sequence ids from here on are the validation split's."""
+
 _SENT_LABELS = {
     "token_id": "token_ids",
     "sequence": "sequences",
@@ -124,12 +127,17 @@ class SiteActs:
 
     @property
     def site_acts(self) -> list[torch.Tensor]:
-        """A `[rows, width]` view for each site, whatever the widths."""
-        acts = vars(self)["acts"]
-        return list(acts) if isinstance(acts, list) else [acts] if acts.ndim == 2 else list(acts.unbind(-2))
+        """A view for each site, whatever the widths: `acts` without its axis of sites."""
+        if isinstance(acts := vars(self)["acts"], list):
+            return list(acts)
+        return list(acts.unbind(-2)) if acts.ndim > getattr(vars(self)["token_ids"], "ndim", 1) + 1 else [acts]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+def shard_of(sequence: int, shards: int) -> int:
+    return 0 if sequence >= FIRST_VALIDATION_ID else sequence % shards
 
 
 def to_bits(values: torch.Tensor) -> np.ndarray:

@@ -32,6 +32,15 @@ class PromptActivations(SiteActs):
     """[positions, sites, d_model]. It includes position 0, which the stream never serves."""
 
 
+def listed_prompts(given: Any) -> list[Any] | None:
+    """None for one prompt. No item of a conversation or a list of ids is a text or a list, so this is never a guess."""
+    items = list(given) if isinstance(given, np.ndarray | torch.Tensor) and given.ndim == 2 else given
+    if not isinstance(items, list | tuple) or not items:
+        return None
+    are_prompts = [isinstance(item, str | list | tuple) or getattr(item, "ndim", 0) == 1 for item in items]
+    return list(items) if all(are_prompts) else None
+
+
 def prompt_request(prompt: Prompt) -> pb.GetActivationsRequest:
     kinds = pb.GetActivationsRequest
     items: Any = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt

@@ -7,6 +7,8 @@ SERVICE = "activation_client.v1.ActivationService"
 
 MAX_CHUNK_BYTES = (4 << 20) - 8  # With its frame, a chunk fits gRPC's default limit.
 
+UPLOAD_CHUNK_BYTES = (1 << 20) - 8  # Likewise, for the limit on a request.
+
 _CHUNK_TAG = 0x0A  # Field 1, length-delimited.
 
 # Without the ping timeout, keepalive takes a further minute to give up on a frozen peer.

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from activation_client.errors import (
     StreamTimeoutError,
 )
 from activation_client.stream import forks
+from activation_client.v1 import activations_pb2 as pb
 
 log = logging.getLogger("activation_client")
 
@@ -129,8 +131,9 @@ class Endpoint:
 
     def call_once(self, method: str, request: Message, response_type: type[Response], timeout: float) -> Response:
         with self.open_channel() as channel:
-            call: Any = channel.unary_unary(f"/{wire.SERVICE}/{method}")
-            reply = call(request.SerializeToString(), timeout=timeout, metadata=self.metadata)
+            is_upload = isinstance(request, pb.EvaluateRequest)
+            call: Any = (channel.stream_unary if is_upload else channel.unary_unary)(f"/{wire.SERVICE}/{method}")
+            reply = call(_in_parts(request) if is_upload else request.SerializeToString(), timeout, self.metadata)
         return response_type.FromString(reply)
 
     def call(self, method: str, request: Message, response_type: type[Response], timeout: float) -> Response:
@@ -157,6 +160,13 @@ class Endpoint:
                 raise RequestError(f"{self.address}: {fault}. ({error.details()})") from None
         hint = "" if self._tls else "; if it uses TLS, pass tls"
         return f"the server cannot be reached ({error.details()}){hint}"
+
+
+def _in_parts(request: Any) -> Iterator[bytes]:
+    fields = {field.name: value for field, value in request.ListFields() if field.name != "upload"}
+    yield pb.EvaluateRequest(**fields).SerializeToString()
+    for chunk in request.upload:
+        yield pb.EvaluateRequest(upload=[chunk]).SerializeToString()
 
 
 def _read_certificate(path: Path) -> bytes:

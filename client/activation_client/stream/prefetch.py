@@ -83,6 +83,12 @@ class Prefetcher:
             self._ready.popleft()
             self._allow(waited_seconds)
 
+    def note_reading(self) -> None:
+        """For a trainer that is evaluating. Only a server that can evaluate takes this."""
+        with self._changed:
+            for call in self._calls if self._connection else ():
+                call.send(take=pb.Take())
+
     def stop(self) -> None:
         if forks.inherited():
             return

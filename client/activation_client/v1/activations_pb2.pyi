@@ -298,7 +298,7 @@ class GetSequenceResponse(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetActivationsRequest(_message.Message):
-    __slots__ = ("expected", "text", "conversation", "tokens", "reads_widths")
+    __slots__ = ("expected", "text", "conversation", "tokens", "reads_widths", "add_generation_prompt", "prompts")
     class Message(_message.Message):
         __slots__ = ("role", "content")
         ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -321,28 +321,98 @@ class GetActivationsRequest(_message.Message):
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     text: str
     conversation: GetActivationsRequest.Conversation
     tokens: GetActivationsRequest.Tokens
     reads_widths: bool
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ..., reads_widths: bool = ...) -> None: ...
+    add_generation_prompt: bool
+    prompts: _containers.RepeatedCompositeFieldContainer[GetActivationsRequest]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ..., reads_widths: bool = ..., add_generation_prompt: bool = ..., prompts: _Optional[_Iterable[_Union[GetActivationsRequest, _Mapping]]] = ...) -> None: ...
 
 class GetActivationsResponse(_message.Message):
-    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting", "widths")
+    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting", "widths", "answers")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     FACTORS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[str]
     activations: bytes
     factors: _containers.RepeatedScalarFieldContainer[float]
     waiting: Waiting
     widths: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., widths: _Optional[_Iterable[int]] = ...) -> None: ...
+    answers: _containers.RepeatedCompositeFieldContainer[GetActivationsResponse]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., widths: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[GetActivationsResponse, _Mapping]]] = ...) -> None: ...
+
+class GetSequencesRequest(_message.Message):
+    __slots__ = ("expected", "sequences", "sites")
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    expected: Identity
+    sequences: _containers.RepeatedScalarFieldContainer[int]
+    sites: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Sequence(_message.Message):
+    __slots__ = ("id", "source_index", "token_ids", "roles", "served", "activations")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ROLES_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    source_index: int
+    token_ids: bytes
+    roles: bytes
+    served: bytes
+    activations: bytes
+    def __init__(self, id: _Optional[int] = ..., source_index: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., roles: _Optional[bytes] = ..., served: _Optional[bytes] = ..., activations: _Optional[bytes] = ...) -> None: ...
+
+class GetSequencesResponse(_message.Message):
+    __slots__ = ("sequences", "waiting")
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
+    waiting: Waiting
+    def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
+
+class EvaluateRequest(_message.Message):
+    __slots__ = ("expected", "sequences", "sites", "ablates_with_mean", "upload")
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    ABLATES_WITH_MEAN_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    expected: Identity
+    sequences: _containers.RepeatedScalarFieldContainer[int]
+    sites: _containers.RepeatedScalarFieldContainer[int]
+    ablates_with_mean: bool
+    upload: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ..., ablates_with_mean: bool = ..., upload: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Scores(_message.Message):
+    __slots__ = ("id", "values")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    values: bytes
+    def __init__(self, id: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
+
+class EvaluateResponse(_message.Message):
+    __slots__ = ("sequences", "waiting")
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.RepeatedCompositeFieldContainer[Scores]
+    waiting: Waiting
+    def __init__(self, sequences: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()

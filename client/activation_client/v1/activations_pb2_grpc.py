@@ -34,6 +34,16 @@ class ActivationServiceStub(object):
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.FromString,
                 )
+        self.GetSequences = channel.unary_unary(
+                '/activation_client.v1.ActivationService/GetSequences',
+                request_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesRequest.SerializeToString,
+                response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesResponse.FromString,
+                )
+        self.Evaluate = channel.stream_unary(
+                '/activation_client.v1.ActivationService/Evaluate',
+                request_serializer=activation__client_dot_v1_dot_activations__pb2.EvaluateRequest.SerializeToString,
+                response_deserializer=activation__client_dot_v1_dot_activations__pb2.EvaluateResponse.FromString,
+                )
         self.GetStatus = channel.unary_unary(
                 '/activation_client.v1.ActivationService/GetStatus',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetStatusRequest.SerializeToString,
@@ -83,6 +93,21 @@ class ActivationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSequences(self, request, context):
+        """Whole sequences, with their activations. The response may pass gRPC's default limit of 4 MiB.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Evaluate(self, request_iterator, context):
+        """The models' losses with other activations spliced in. The messages are merged into one request, so that each can
+        stay within the limit of 1 MiB. The server keeps nothing from one call to the next.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """What the server and its trainers are doing.
         """
@@ -112,6 +137,16 @@ def add_ActivationServiceServicer_to_server(servicer, server):
                     servicer.GetActivations,
                     request_deserializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.FromString,
                     response_serializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.SerializeToString,
+            ),
+            'GetSequences': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSequences,
+                    request_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesRequest.FromString,
+                    response_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesResponse.SerializeToString,
+            ),
+            'Evaluate': grpc.stream_unary_rpc_method_handler(
+                    servicer.Evaluate,
+                    request_deserializer=activation__client_dot_v1_dot_activations__pb2.EvaluateRequest.FromString,
+                    response_serializer=activation__client_dot_v1_dot_activations__pb2.EvaluateResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -193,6 +228,40 @@ class ActivationService(object):
         return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetActivations',
             activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetSequences(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetSequences',
+            activation__client_dot_v1_dot_activations__pb2.GetSequencesRequest.SerializeToString,
+            activation__client_dot_v1_dot_activations__pb2.GetSequencesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Evaluate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/activation_client.v1.ActivationService/Evaluate',
+            activation__client_dot_v1_dot_activations__pb2.EvaluateRequest.SerializeToString,
+            activation__client_dot_v1_dot_activations__pb2.EvaluateResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

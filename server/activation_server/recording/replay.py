@@ -14,14 +14,14 @@ from typing import Literal
 import numpy as np
 
 from activation_client.disk.recording_format import RecordingError
-from activation_client.layout import BITS, LABELS
+from activation_client.layout import BITS, FIRST_VALIDATION_ID, LABELS
 from activation_server.errors import InputError
 from activation_server.randomness import derive_key, permutation
 from activation_server.recording.destination import RemoteFolder
 from activation_server.recording.reader import FileReader, Held, arrival
 from activation_server.storage.digests import digest_json
 from activation_server.stream.interface import Description, Step, Trace
-from activation_server.stream.rows import FIRST_RESHUFFLED_PAGE, FIRST_VALIDATION_ID, Position, PositionError, Rows
+from activation_server.stream.rows import FIRST_RESHUFFLED_PAGE, Position, PositionError, Rows
 
 _VERSION = 1  # Raise it with any change to the order. States that were saved under the old one are then refused.
 _MIX = 4

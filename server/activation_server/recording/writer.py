@@ -21,7 +21,7 @@ from activation_client.disk.recording_format import (
     checksum,
     file_name,
 )
-from activation_client.layout import ROLES, UNKNOWN_LABELS
+from activation_client.layout import FIRST_VALIDATION_ID, ROLES, UNKNOWN_LABELS
 from activation_server.errors import InputError
 from activation_server.models.hooks import Hook
 from activation_server.recording.destination import Destination
@@ -29,7 +29,7 @@ from activation_server.recording.reader import FileReader
 from activation_server.storage import outages
 from activation_server.stream.fingerprint import as_json, differences
 from activation_server.stream.interface import Description, Stream
-from activation_server.stream.rows import BEGINNING, FIRST_VALIDATION_ID, Position, Rows
+from activation_server.stream.rows import BEGINNING, Position, Rows
 
 
 def new_manifest(description: Description, max_file_bytes: int) -> Manifest:

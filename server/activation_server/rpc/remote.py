@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 
 from activation_client import ActivationError, EndOfStream
-from activation_client.layout import BITS
+from activation_client.layout import BITS, shard_of
 from activation_client.lookups import prompt_request
 from activation_client.stream.call import Disconnected
 from activation_client.stream.carriers import HAS_RINGS
@@ -24,7 +24,6 @@ from activation_server.prompts.prompter import Answer, Given, RunOnModels
 from activation_server.rpc.methods import LOOKUPS
 from activation_server.rpc.requests import Refusal, description_of, position_message
 from activation_server.stream.interface import Step, Trace
-from activation_server.stream.one_shard import shard_of_sequence
 from activation_server.stream.rows import BEGINNING, Position, Rows, check_not_reshuffled
 
 _STATUS_SECONDS = 2.0
@@ -98,7 +97,7 @@ class RemoteStream:
                     position = rows.end
 
     def trace(self, sequence: int) -> Trace:
-        shard = shard_of_sequence(sequence, self._directory.size)
+        shard = shard_of(sequence, self._directory.size)
         try:
             found = self._look_up(shard, "GetSequence", pb.GetSequenceRequest(sequence=sequence))
         except Refusal as refusal:

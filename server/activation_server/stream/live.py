@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from activation_client.layout import ELEMENT, LABELS, to_bits
+from activation_client.layout import ELEMENT, FIRST_VALIDATION_ID, LABELS, to_bits
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.buffer.slots import BufferPool, Slots
 from activation_server.config import Config
@@ -22,7 +22,7 @@ from activation_server.harvest.scaling import FIT, NON_FINITE, OUTLIER, Scaler
 from activation_server.randomness import derive_key, permutation, permuted
 from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.memory_plan import out_of_memory_explained
-from activation_server.stream.rows import FIRST_VALIDATION_ID, Position, PositionError, Rows, check_not_reshuffled
+from activation_server.stream.rows import Position, PositionError, Rows, check_not_reshuffled
 from activation_server.tokens.corpus import Corpus
 from activation_server.tokens.packing import Group, Packed, Unpacked
 from activation_server.tokens.read_ahead import LoggedSequences

@@ -8,12 +8,9 @@ import contextlib
 from collections.abc import Generator
 from dataclasses import replace
 
+from activation_client.layout import FIRST_VALIDATION_ID
 from activation_server.stream.interface import Step, Stream, Trace
-from activation_server.stream.rows import FIRST_VALIDATION_ID, Position, PositionError, Rows
-
-
-def shard_of_sequence(sequence: int, shards: int) -> int:
-    return 0 if sequence >= FIRST_VALIDATION_ID else sequence % shards
+from activation_server.stream.rows import Position, PositionError, Rows
 
 
 class OneShard:

@@ -22,9 +22,6 @@ BEGINNING = Position(0, 0, 0, 0)
 FIRST_RESHUFFLED_PAGE = 1 << 52
 """From here on, pages are of a replay's later epochs. They stay below 2**53, which JSON's numbers hold exactly."""
 
-FIRST_VALIDATION_ID = 1 << 48
-"""Sequence ids from here on are the validation split's."""
-
 
 class PositionError(Exception):
     """The stream has no such position."""

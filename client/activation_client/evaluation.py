@@ -1,0 +1,92 @@
+"""What a dictionary costs its models: checks its reconstructions, and adds up the losses that the server finds."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from activation_client.errors import RequestError
+from activation_client.info import Site
+from activation_client.v1 import activations_pb2 as pb
+
+_MEASURES = 4  # As in pb.Scores.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means in nats over the served positions that have a next token. Each is float32 `[sites]`, on the CPU."""
+
+    sites: tuple[Site, ...]
+    """Those that were spliced, one at a time."""
+    loss: torch.Tensor
+    """The next-token cross-entropy of the site's model."""
+    spliced_loss: torch.Tensor
+    ablated_loss: torch.Tensor
+    kl: torch.Tensor
+    """KL(clean, spliced)"""
+    positions: int
+    sequence: torch.Tensor
+    """The ids that were used."""
+    by_role: dict[str, "Evaluation"] = field(default_factory=dict)
+    """By the role of the spliced position."""
+    by_source: dict[int, "Evaluation"] = field(default_factory=dict)
+
+    @property
+    def recovered(self) -> torch.Tensor:
+        """1 if splicing costs nothing, and 0 if it costs as much as the ablation."""
+        return (self.ablated_loss - self.spliced_loss) / (self.ablated_loss - self.loss)
+
+
+def checked_sites(given: Any, returned: Any, spliced: list[int], sites: tuple[Site, ...]) -> list[torch.Tensor]:
+    """`[rows, width]` for each spliced site, out of what `reconstruct` returned for `given`."""
+
+    def shape_of(acts: Any) -> object:
+        if isinstance(acts, list | tuple):
+            return [shape_of(site) for site in acts]
+        return tuple(acts.shape) if isinstance(acts, torch.Tensor) else f"a {type(acts).__name__}"
+
+    if shape_of(returned) != shape_of(given):
+        raise RequestError(
+            f"reconstruct was given {shape_of(given)} and returned {shape_of(returned)}. They must match."
+        )
+    parts = returned if isinstance(given, list) else [returned] if returned.ndim == 2 else returned.unbind(1)
+    for site in spliced:
+        if not parts[site].isfinite().all():
+            raise RequestError(f"reconstruct returned NaN or infinity at site {site} ({sites[site].hook}).")
+    return [parts[site].detach().to("cpu", torch.float32) for site in spliced]
+
+
+class Tally:
+    """Sums in float64, for each role of each source."""
+
+    def __init__(self, sites: tuple[Site, ...], roles: tuple[str, ...]) -> None:
+        self._sites, self._roles = sites, roles
+        self._parts: list[tuple[int, int, str, int, np.ndarray]] = []  # Sequence, source, role, positions and sums.
+
+    def add(self, sequence: pb.Sequence, scores: pb.Scores) -> None:
+        roles = np.frombuffer(sequence.roles, np.uint8)[:-1][np.frombuffer(sequence.served, bool)[:-1]]
+        values = np.frombuffer(scores.values, "<f4").reshape(len(self._sites), _MEASURES, len(roles))
+        for role in np.unique(roles):
+            sums = values[..., roles == role].sum(-1, dtype=np.float64)
+            self._parts.append(
+                (sequence.id, sequence.source_index, self._roles[role], int((roles == role).sum()), sums)
+            )
+
+    def result(self) -> Evaluation:
+        if not self._parts:
+            raise RequestError("There is nothing to evaluate: no served position of those sequences has a next token.")
+        sources, roles = sorted({part[1] for part in self._parts}), {part[2] for part in self._parts}
+        return replace(
+            self._mean(),
+            by_role={role: self._mean(role=role) for role in self._roles if role in roles},
+            by_source={source: self._mean(source=source) for source in sources},
+        )
+
+    def _mean(self, source: int | None = None, role: str | None = None) -> Evaluation:
+        parts = [part for part in self._parts if source in (None, part[1]) and role in (None, part[2])]
+        ids, _, _, counts, sums = zip(*parts, strict=True)
+        loss, spliced, ablated, kl = torch.from_numpy(np.sum(sums, axis=0).T / sum(counts)).float()
+        return Evaluation(
+            self._sites, loss, spliced, ablated, kl, sum(counts), torch.tensor([*dict.fromkeys(ids)], device="cpu")
+        )
