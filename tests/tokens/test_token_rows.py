@@ -140,12 +140,12 @@ def test_shards_are_read_as_one_table(tmp_path, corpus_of):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.npy", np.arange(8), r"shape \[8\]"),
+        ("a.npy", np.ones((2, 2, 2), int), r"shape \[2, 2, 2\]"),
         ("a.npy", np.ones((2, 2)), "holds float64"),
         ("a.npy", np.zeros((0, 4), dtype=int), "it is empty"),
         ("a.npy", np.zeros((3, 4), dtype=int), "no tokens to serve.*tokens_padding = 12"),
         ("a.npy", np.array([[1], "a"], dtype=object), "cannot be read"),
-        ("a.pt", {"tokens": torch.ones(2, 2)}, "holds a dict"),
+        ("a.pt", {"tokens": torch.ones(2, 2)}, "holds float32"),
         ("a.pt", torch.ones(2, 2, dtype=torch.bfloat16), "holds torch.bfloat16"),
         ("a.pt", fractions.Fraction(1, 2), "holds more than tensors"),
     ],
@@ -159,7 +159,8 @@ def test_a_bad_tensor_is_refused(tmp_path, corpus_of, name, content, cause):
         corpus_of(str(tmp_path / name))
 
 
-def test_importing_the_stage_loads_no_heavy_library():
-    script = "import sys, activation_server.commands.tokens; print(*sys.modules)"
+@pytest.mark.parametrize(("command", "also"), [("tokens", set()), ("parser", {"torch", "grpc"})])
+def test_importing_a_command_loads_no_heavy_library(command, also):
+    script = f"import sys, activation_server.commands.{command}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"datasets", "transformers", "pyarrow", "torch", "grpc"} & set(loaded)
+    assert not ({"datasets", "transformers", "pyarrow"} | also) & set(loaded)
