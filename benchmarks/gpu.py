@@ -22,7 +22,7 @@ import transformers
 from activation_client import BufferClient
 from benchmarks.arithmetic import calls_per_second, flops_per_row, matmul_flops_per_second
 from benchmarks.measure import Samples, line, take_turns, verdict
-from benchmarks.processes import Relay, running
+from benchmarks.processes import Turns, running
 
 
 @dataclass(frozen=True)
@@ -125,12 +125,12 @@ def benchmark(scale: Scale, folder: Path, server_flags: list[str]) -> list[str]:
                 f"first batch after {time.perf_counter() - began:.0f} s",
                 check_values(client, models, scale.block),
             ]
-        relay = Relay(server, client.state_dict(), settle=_WINDOW_BATCHES * 3 // 4, timed=scale.batches)
+        turns = Turns(server, client.state_dict(), settle=_WINDOW_BATCHES * 3 // 4, timed=scale.batches)
         contestants = {
-            "activation-server, one trainer": lambda: relay.rows_per_second(1),
-            "activation-server, one trainer on the same device": lambda: relay.rows_per_second(1, device=device),
-            "activation-server, one trainer over gRPC": lambda: relay.rows_per_second(1, shared_memory=False),
-            "activation-server, eight trainers in all": lambda: relay.rows_per_second(8),
+            "activation-server, one trainer": lambda: turns.rows_per_second(1),
+            "activation-server, one trainer on the same device": lambda: turns.rows_per_second(1, device=device),
+            "activation-server, one trainer over gRPC": lambda: turns.rows_per_second(1, shared_memory=False),
+            "activation-server, eight trainers in all": lambda: turns.rows_per_second(8),
             "whole models, eager": lambda: in_process(whole_models),
             "cut models, eager": lambda: in_process(cut_eager_models),
             "the matmul rate over a row's arithmetic": ceiling,

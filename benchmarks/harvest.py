@@ -14,7 +14,7 @@ from activation_client import BufferClient
 from activation_server.models.cpu_matmul import has_fast_products
 from benchmarks.arithmetic import flops_per_row, matmul_flops_per_second
 from benchmarks.measure import Samples, line, take_turns, verdict
-from benchmarks.processes import Relay, running
+from benchmarks.processes import Turns, running
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 BLOCK = 15
@@ -58,11 +58,11 @@ def run(rounds: int) -> list[str]:
         with running("activation_server", *server_arguments(folder)) as server:
             with BufferClient(server.address, device="cpu") as client:
                 client.next()
-            relay = Relay(server, client.state_dict(), settle=2, timed=TIMED_SEQUENCES)
+            turns = Turns(server, client.state_dict(), settle=2, timed=TIMED_SEQUENCES)
             contestants = {
-                "activation-server, one trainer": lambda: relay.rows_per_second(1),
+                "activation-server, one trainer": lambda: turns.rows_per_second(1),
                 **peers,
-                "activation-server, eight trainers in all": lambda: relay.rows_per_second(8),
+                "activation-server, eight trainers in all": lambda: turns.rows_per_second(8),
                 "the matmul rate over a row's arithmetic": lambda: (
                     matmul_flops_per_second(2048, CPU, DTYPE, 1) / row_flops
                 ),

@@ -63,7 +63,7 @@ def running(module: str, *arguments: object, prefix: tuple[str, ...] = ()) -> It
                     each.kill()
 
 
-class Relay:
+class Turns:
     """Turns on a live server. Each turn's trainers go on from where the last turn's stopped, on the same pass."""
 
     def __init__(self, server: Server, state: dict[str, Any], settle: int, timed: int) -> None:

@@ -18,7 +18,7 @@ from activation_client import BufferClient
 from benchmarks.harvest import MODELS, ROWS, random_tokens, server_arguments
 from benchmarks.isolation import is_isolated, isolated
 from benchmarks.measure import Samples, line, take_turns, verdict
-from benchmarks.processes import Relay, Server, running
+from benchmarks.processes import Server, Turns, running
 
 _TWO_SHARDS = ("--shards", 2, "--shard-cpus", 1)
 _SECONDS = 5
@@ -36,16 +36,18 @@ def run(rounds: int) -> list[str]:
 
 
 def scaling(folder: str, rounds: int) -> list[str]:
-    def relay(shards: int) -> Relay:
+    def turns(shards: int) -> Turns:
         arguments = [*server_arguments(folder), *(_TWO_SHARDS if shards > 1 else ())]
         server = servers.enter_context(running("activation_server", *arguments, prefix=("env", "OMP_NUM_THREADS=1")))
         with BufferClient(server.address, device="cpu") as client:
             client.next()
-        return Relay(server, client.state_dict(), settle=2 * shards, timed=4 * shards)
+        return Turns(server, client.state_dict(), settle=2 * shards, timed=4 * shards)
 
     with contextlib.ExitStack() as servers:
-        relays = {"one one-thread shard": relay(1), "two one-thread shards": relay(2)}
-        rates = take_turns({name: functools.partial(each.rows_per_second, 1) for name, each in relays.items()}, rounds)
+        contestants = {"one one-thread shard": turns(1), "two one-thread shards": turns(2)}
+        rates = take_turns(
+            {name: functools.partial(each.rows_per_second, 1) for name, each in contestants.items()}, rounds
+        )
     one, two = rates.values()
     return [
         *(line(name, rate, ",.0f", "rows/s") for name, rate in rates.items()),
@@ -54,7 +56,7 @@ def scaling(folder: str, rounds: int) -> list[str]:
 
 
 def front_cost(folder: str, rounds: int) -> list[str]:
-    """The hook is at the embeddings, so that rows flow hundreds of times faster, and relaying them would show."""
+    """The hook is at the embeddings, so that rows flow hundreds of times faster, and carrying them would show."""
     delivered: dict[int, list[float]] = {0: [], 1: [], 8: []}
 
     def percent_of_a_core(server: Server, trainers: int) -> float:

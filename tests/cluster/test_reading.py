@@ -14,7 +14,7 @@ from tests.cluster.numbered import NumberedShard, in_order, serve_front
 from tests.servers import eventually
 from tests.serving import calls
 from tests.serving.numbered import numbers, serve_numbered, values
-from tests.serving.relay import Relay
+from tests.serving.proxy import Proxy
 from tests.streams import batches
 
 UNEVEN = (333, 47, 210)
@@ -96,8 +96,8 @@ def test_a_state_continues_from_any_row_under_another_world_size(sharded, connec
 
 def test_only_the_requested_sites_and_rows_cross_the_wire(sharded, connect):
     service = sharded((400, 400), d_model=4096)
-    with Relay(service.shards[0].port) as first, Relay(service.shards[1].port) as second:
-        service.publish([relay.address.rpartition(":")[2] for relay in (first, second)])
+    with Proxy(service.shards[0].port) as first, Proxy(service.shards[1].port) as second:
+        service.publish([proxy.address.rpartition(":")[2] for proxy in (first, second)])
         options = {"batch_size": 16, "sites": [1], "rank": 1, "world_size": 2, "max_rows": 5 * 32}
         found = list(connect(service.address, shared_memory=False, **options))
 

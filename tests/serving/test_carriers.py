@@ -23,7 +23,7 @@ from activation_server.stream.rows import Rows
 from tests.servers import eventually
 from tests.serving.calls import channel_to, credit, first, status, stream, subscribe, trainer
 from tests.serving.numbered import Numbered, labels_of, numbers, serve_numbered, values
-from tests.serving.relay import Relay
+from tests.serving.proxy import Proxy
 from tests.serving.trainers import print_rows, printed_rows
 from tests.streams import batches
 
@@ -40,14 +40,14 @@ def rings_in(pid):
 @pytest.mark.parametrize("shared_memory", [pytest.param(True, marks=needs_rings), False])
 def test_gemma_sized_batches_arrive_whole(numbered, connect, shared_memory):
     server = numbered(d_model=2304, batch_size=4096, step_rows=1500, window_rows=4096)
-    with Relay(server.port) as relay:
-        client = connect(relay.address, name="gemma", dtype=torch.bfloat16, shared_memory=shared_memory)
+    with Proxy(server.port) as proxy:
+        client = connect(proxy.address, name="gemma", dtype=torch.bfloat16, shared_memory=shared_memory)
         found = batches(client, 4)  # More than the ring's three slots.
 
         assert found[0].acts.nbytes == 37_748_736 and numbers(found) == list(range(4 * 4096))
         assert found[0].token_ids[0] == 255_999
         assert trainer(server.address, "gemma").shared_memory == shared_memory
-        assert (relay.bytes_down < 37_748_736) == shared_memory
+        assert (proxy.bytes_down < 37_748_736) == shared_memory
 
 
 def test_the_client_in_the_protocols_page_reads_three_batches(endless, capsys):

@@ -11,7 +11,7 @@ from activation_client.v1.activations_pb2_grpc import ActivationServiceStub
 from tests.servers import eventually
 from tests.serving.calls import SERVING, channel_to, health, status
 from tests.serving.numbered import numbers
-from tests.serving.relay import Relay
+from tests.serving.proxy import Proxy
 from tests.serving.trainers import print_rows, printed_rows
 from tests.streams import batches, rows_of
 
@@ -75,10 +75,10 @@ def test_a_slow_trace_delays_neither_batches_nor_stopping(numbered, connect, bac
 
 def test_a_signal_stops_a_server_that_is_blocked_writing_to_a_dead_link(numbered, connect):
     server = numbered(d_model=2048, step_rows=256).ready()
-    with Relay(server.port) as relay:
-        client = connect(relay.address, batch_size=1024, shared_memory=False)
+    with Proxy(server.port) as proxy:
+        client = connect(proxy.address, batch_size=1024, shared_memory=False)
         client.next()
-        relay.flowing.clear()
+        proxy.flowing.clear()
         time.sleep(0.5)  # For the sockets' buffers to fill.
         server.signal(signal.SIGTERM)
 
@@ -129,15 +129,15 @@ def test_a_frozen_server_gives_a_typed_error_and_nothing_is_lost(numbered, conne
 
 
 def test_a_pulled_cable_gives_a_typed_error_and_nothing_is_lost(endless, connect):
-    with Relay(endless.port) as relay:
-        client = connect(relay.address, timeout=2, start="beginning", shared_memory=False)
+    with Proxy(endless.port) as proxy:
+        client = connect(proxy.address, timeout=2, start="beginning", shared_memory=False)
         rows = numbers(batches(client, 2))
-        relay.flowing.clear()
+        proxy.flowing.clear()
         more, message = read_until_timeout(client)
-        relay.flowing.set()
+        proxy.flowing.set()
         rows += more + numbers(batches(client, 20))
 
-    assert rows == list(range(len(rows))) and relay.address in message
+    assert rows == list(range(len(rows))) and proxy.address in message
 
 
 def test_a_silent_stream_is_opened_again(numbered, connect, background, monkeypatch):
@@ -156,11 +156,11 @@ def test_a_silent_stream_is_opened_again(numbered, connect, background, monkeypa
 
 def test_connections_reset_in_the_middle_of_batches_lose_nothing(numbered, connect):
     server = numbered(d_model=512, step_rows=100).ready()
-    with Relay(server.port) as relay:
-        client, found = connect(relay.address, batch_size=100, shared_memory=False), []
+    with Proxy(server.port) as proxy:
+        client, found = connect(proxy.address, batch_size=100, shared_memory=False), []
         for _ in range(4):
-            relay.cut_at = relay.bytes_down + 500_000
-            while relay.cut_at:
+            proxy.cut_at = proxy.bytes_down + 500_000
+            while proxy.cut_at:
                 found.append(client.next_batch())
         found += batches(client, 10)
 

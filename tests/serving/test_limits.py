@@ -14,7 +14,7 @@ from activation_server.rpc import methods
 from tests.servers import eventually
 from tests.serving.calls import channel_to, credit, first, status, stream, subscribe
 from tests.serving.numbered import Numbered, numbers, serve_impatiently, serve_numbered, values
-from tests.serving.relay import Relay, close_all
+from tests.serving.proxy import Proxy, close_all
 from tests.streams import batches
 
 INVALID, EXHAUSTED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -122,10 +122,10 @@ def test_a_trainer_whose_link_is_cut_at_the_limit_reconnects(spawn, connect, bac
     monkeypatch.setattr("activation_client.stream.endpoint._LOG_EVERY_SECONDS", 0.0)
     if not has_id:
         monkeypatch.setattr("activation_client.stream.prefetch.secrets", SimpleNamespace(token_bytes=lambda size: b""))
-    with Relay(spawn(serve_one_trainer, Numbered()).ready().port) as relay:
-        client = connect(relay.address)
+    with Proxy(spawn(serve_one_trainer, Numbered()).ready().port) as proxy:
+        client = connect(proxy.address)
         found = batches(client, 2)
-        dead_ends = relay.cut_unnoticed()
+        dead_ends = proxy.cut_unnoticed()
         later = background(batches, client, 20)
         if not has_id:
             eventually(lambda: "limit of 1 trainers" in caplog.text or later.done())

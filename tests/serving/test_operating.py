@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from activation_client import ActivationError
 from tests.servers import eventually
 from tests.serving.calls import channel_to, health, status, trainer
-from tests.serving.relay import Relay
+from tests.serving.proxy import Proxy
 from tests.serving.trainers import print_status_to_closed_pipe
 from tests.streams import batches
 
@@ -139,8 +139,8 @@ def test_the_bottleneck_is_none_without_trainers_and_the_harvester_when_it_is_sl
 def test_the_bottleneck_is_the_wire_when_it_is_slow(numbered, connect):
     server = numbered(d_model=1024, batch_size=64, step_rows=256, window_rows=4096).ready()
     eventually(lambda: status(server.address).harvested_rows >= 2048)
-    with Relay(server.port, bytes_per_second=2e6) as relay:
-        batches(connect(relay.address, shared_memory=False), 6)
+    with Proxy(server.port, bytes_per_second=2e6) as proxy:
+        batches(connect(proxy.address, shared_memory=False), 6)
 
         assert status(server.address).bottleneck == "wire"
 

@@ -16,7 +16,7 @@ from activation_client import BufferClient, EndOfStream, RequestError
 from tests.servers import eventually
 from tests.serving.calls import status, trainer
 from tests.serving.numbered import numbers, values
-from tests.serving.relay import Relay
+from tests.serving.proxy import Proxy
 from tests.serving.trainers import print_rows, printed_rows
 from tests.streams import batches
 
@@ -42,13 +42,13 @@ def test_sites_are_picked_and_ordered(numbered, connect, shared_memory):
 
 
 def test_only_the_requested_sites_and_rows_cross_the_wire(numbered, connect):
-    with Relay(numbered(n_sites=4, d_model=2048).ready().port) as relay:
+    with Proxy(numbered(n_sites=4, d_model=2048).ready().port) as proxy:
         options = {"batch_size": 16, "sites": [3], "rank": 1, "world_size": 2, "max_rows": 5 * 32}
-        found = list(connect(relay.address, shared_memory=False, **options))
+        found = list(connect(proxy.address, shared_memory=False, **options))
 
     own = [row for row in range(160) if row % 32 >= 16]
     assert torch.equal(torch.cat(found), values(own, [3], 2048).float())
-    assert 80 * 4096 < relay.bytes_down < 1.05 * 80 * 4096
+    assert 80 * 4096 < proxy.bytes_down < 1.05 * 80 * 4096
 
 
 def test_max_rows_counts_whole_batches_across_a_loaded_state(endless, connect):

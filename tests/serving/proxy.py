@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, which counts what a server sends and can slow, cut or silence the link."""
+"""A TCP proxy on loopback, which counts what a server sends and can slow, cut or silence the link."""
 
 import contextlib
 import socket
@@ -6,7 +6,7 @@ import threading
 import time
 
 
-class Relay:
+class Proxy:
     def __init__(self, server_port, bytes_per_second=None):
         self.bytes_down = 0
         self.flowing = threading.Event()
