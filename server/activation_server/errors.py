@@ -5,6 +5,10 @@ class InputError(Exception):
     """A fault in the config, models or data. The command prints its message as one line, with no traceback."""
 
 
+class UpstreamError(InputError):
+    """The server that a relay reads has failed, or refuses it. That ends one pass and not the relay."""
+
+
 def one_line(error: BaseException) -> str:
     """A library's message, made fit to quote inside one of ours."""
     return " ".join(str(error).split()) or type(error).__name__

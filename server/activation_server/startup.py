@@ -1,4 +1,4 @@
-"""Opens every kind of stream: live, one shard's, replayed, and recorded as it is harvested."""
+"""Opens every kind of stream: live, one shard's, replayed, relayed, and recorded as it is harvested."""
 
 import logging
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from activation_server.recording.live_recording import LiveRecording
 from activation_server.recording.recorder import estimate_epoch_rows, with_recorded_factors
 from activation_server.recording.replay import FILES_HELD, ReplayStream
 from activation_server.recording.writer import Writer
-from activation_server.rpc.remote import Directory, RemoteStream
+from activation_server.rpc.remote import RemoteStream
 from activation_server.rpc.requests import MAX_TRAINERS
 from activation_server.rpc.service import Served
+from activation_server.rpc.upstream import Directory, OwnShards, Upstream
 from activation_server.sharing.harvest_loop import PassLimit, pass_limit
 from activation_server.sharing.passes import Policy
 from activation_server.stream.interface import Report, Stream
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 DISK_WINDOW_BYTES = 256 << 20
 """The default where rows come from a recording or go to one, since a window then saves no harvest."""
+RELAY_WINDOW_BYTES = 1 << 30
 _MOST_LIVE_PASSES = 16
 
 
@@ -57,9 +59,21 @@ def open_shard(
 
 def open_replay(url: str, config: Config, report: Report) -> Served:
     report("opening the recording")
-    stream = ReplayStream(url, config.epochs, config.batch_size if "batch_size" in config.model_fields_set else None)
+    stream = ReplayStream(url, config.epochs, _given_batch_size(config))
     log.info("Replaying %s rows from %r, with epochs = %s", f"{stream.manifest.rows:,}", url, config.epochs)
     return _served_from_disk(config, stream, stream.manifest.train[0].rows, stream.is_local)
+
+
+def open_relay(upstream: Upstream, config: Config, report: Report) -> Served:
+    stream = RemoteStream(upstream, _given_batch_size(config))
+    policy, row_bytes = _policy(config, stream), stream.description.layout.row_bytes
+    policy = replace(policy, reach_rows=policy.window_bytes // row_bytes, reads_link=True)
+    limit = pass_limit(config, policy.window_bytes + stream.prefetched_bytes, _MOST_LIVE_PASSES)
+    return Served(stream, policy, limit, upstream=upstream)
+
+
+def _given_batch_size(config: Config) -> int | None:
+    return config.batch_size if "batch_size" in config.model_fields_set else None
 
 
 @dataclass(frozen=True)
@@ -71,7 +85,8 @@ class Recorder:
     destination: Destination
     writer: Writer
     epoch_rows: Callable[[], int]
-    prompter: Callable[[], Prompter]
+    prompter: Callable[[], Prompter | None]
+    upstream: Upstream | None = None
 
     def served(self) -> Served:
         log.info(
@@ -80,7 +95,7 @@ class Recorder:
         models = Worker("models")
         stream = LiveRecording(self.stream, self.writer, models.submit)
         served = _served_from_disk(self.config, stream, self.writer.rows_per_file, self.destination.is_local)
-        return replace(served, prompter=self.prompter(), models_worker=models)
+        return replace(served, prompter=self.prompter(), models_worker=models, upstream=self.upstream)
 
 
 def open_recorder(
@@ -100,9 +115,10 @@ def open_recorder(
             config, live, destination, writer, partial(estimate_epoch_rows, live), partial(LocalPrompter, config, live)
         )
     shards = start_shards(config, report)
-    remote = RemoteStream(shards)
+    upstream = OwnShards(shards)
+    remote = RemoteStream(upstream)
     writer = Writer(destination, found, remote, max_file_bytes)
-    return Recorder(config, remote, destination, writer, shards.epoch_rows, lambda: remote)
+    return Recorder(config, remote, destination, writer, shards.epoch_rows, lambda: None, upstream)
 
 
 def _served_live(config: Config, stream: Stream, prompter: Prompter | None) -> Served:

@@ -19,6 +19,7 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self._left_open = []
+        self._own_flows = []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -35,6 +36,11 @@ class Proxy:
         close_all(trainers)
         return self._left_open
 
+    def silence_latest(self):
+        """Nothing passes on the latest connection until the event that this returns is set."""
+        self._own_flows[-1].clear()
+        return self._own_flows[-1]
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -43,13 +49,16 @@ class Proxy:
                 self._sockets += [trainer, server]
                 for end in (trainer, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                for arguments in ((trainer, server, False), (server, trainer, True)):
+                self._own_flows.append(own_flow := threading.Event())
+                own_flow.set()
+                for arguments in ((trainer, server, False, own_flow), (server, trainer, True, own_flow)):
                     threading.Thread(target=self._carry, args=arguments, daemon=True).start()
 
-    def _carry(self, source, sink, is_down):
+    def _carry(self, source, sink, is_down, own_flow):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 self.flowing.wait()
+                own_flow.wait()
                 if is_down:
                     self.bytes_down += len(data)
                     if self.cut_at is not None and self.bytes_down > self.cut_at:

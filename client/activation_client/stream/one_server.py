@@ -1,5 +1,7 @@
 """Reads whole batches from one server: credit goes up, and batches come down."""
 
+import time
+
 from activation_client.errors import EndOfStream
 from activation_client.layout import read_labels
 from activation_client.stream.call import Call
@@ -28,5 +30,7 @@ class OneServer:
             raise self._call.broke("sent a batch that does not follow the last one")
         self._reached = header.end
         payload = self._memory.allocate(header.payload_bytes)
+        began = time.monotonic()
         self._call.read_payload(header, [payload.numpy()])
-        return Arrival(header, read_labels(header), self.started.info, self._memory.deliver(payload))
+        seconds = time.monotonic() - began
+        return Arrival(header, read_labels(header), self.started.info, self._memory.deliver(payload), (), seconds)

@@ -37,9 +37,6 @@ class Prefetcher:
     the last one's whole batches ended, and the batches that are ready stay valid.
     """
 
-    keeps_last_rows = False
-    """Whether shards' last rows come as a short batch."""
-
     def __init__(
         self,
         endpoint: Endpoint,
@@ -66,11 +63,11 @@ class Prefetcher:
         """`stop` works before, during and after this."""
         self._thread.start()
 
-    def peek(self) -> Arrival | None:
+    def peek(self, seconds: float = POLL_SECONDS) -> Arrival | None:
         """Waits a moment for the next batch, which stays in place until `pop`."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self._ready or self._outcome, POLL_SECONDS):
-                self.progress.silent_seconds += POLL_SECONDS  # Not the clock's, since this process may be suspended.
+            if not self._changed.wait_for(lambda: self._ready or self._outcome, seconds):
+                self.progress.silent_seconds += seconds  # Not the clock's, since this process may be suspended.
                 if self.progress.silent_seconds > _SILENT_SECONDS:
                     self._cancel()
                 return None
@@ -173,7 +170,7 @@ class Prefetcher:
             calls.append(self._call(endpoint, subscribe, f"shard {shard} at {endpoint.address}: "))
         if is_validation:
             return OneServer(calls[0], calls[0].receive("started"), self._subscribe, self._memory)
-        return Shards(calls, self._subscribe, self._memory, self.keeps_last_rows)
+        return Shards(calls, self._subscribe, self._memory)
 
     def _call(self, endpoint: Endpoint, subscribe: pb.Subscribe, label: str = "") -> Call:
         with self._changed:

@@ -28,7 +28,13 @@ class Span:
 
 
 class ShardOrder:
-    def __init__(self, shard_rows: list[int]) -> None:
+    def __init__(self, shard_rows: list[int], knows_row: bool = False) -> None:
+        """If it `knows_row`, the sum of `shard_rows` is true, though its parts may be guesses.
+
+        Rows are then counted from that sum. Offers mix true counts with guessed ones, by who began each shard's pass.
+        """
+        self._row = sum(shard_rows) if knows_row else None
+        self._walked_rows = 0
         self.shard_rows = shard_rows
         """How many of each shard's rows come before `position`."""
         self.skipped_rows = 0
@@ -45,7 +51,8 @@ class ShardOrder:
     def position(self) -> pb.Position:
         """After the last span."""
         epoch, page, offset = self._reached
-        return pb.Position(epoch=epoch, page=page, offset=offset, row=sum(self.shard_rows))
+        row = sum(self.shard_rows) if self._row is None else self._row + self._walked_rows + self.skipped_rows
+        return pb.Position(epoch=epoch, page=page, offset=offset, row=row)
 
     def add(self, shard: int, offer: pb.Offer) -> None:
         self._runs[shard].extend(offer.runs)
@@ -69,6 +76,7 @@ class ShardOrder:
         self._reached = (epoch, page, offset + rows)
         self.shard_rows[shard] += rows
         self.skipped_rows += rows * is_skipped
+        self._walked_rows += 0 if is_skipped else rows
         if rows < left:
             heapq.heappush(self._heads, (self._reached, shard, left - rows))
         else:

@@ -27,7 +27,9 @@ class _Batch:
     """Taken, and not yet here."""
     walked_rows: int = 0
     """Of the global batch."""
-    spans: list[Span] = field(default_factory=list)
+    runs: list[pb.Offer.Run] = field(default_factory=list)
+    """With `wants_runs`."""
+    link_seconds: float = 0.0
     header: pb.BatchHeader | None = None
     """Set once all of that has been walked."""
     shard_rows: tuple[int, ...] = ()
@@ -79,7 +81,9 @@ class _Takes:
         take = self.awaited.popleft()
         assert take.batch is not None
         rows = take.batch.payload.numpy().reshape(len(take.batch.labels), -1)
+        began = time.monotonic()
         self.call.read_payload(header, [rows[place].reshape(-1) for place in take.places])
+        take.batch.link_seconds += time.monotonic() - began
         take.batch.labels[np.r_[*take.places]] = read_labels(header)
         take.batch.missing_rows -= header.rows
 
@@ -91,7 +95,7 @@ class Shards:
     One thread reads whichever call the next batch needs. So a wait is reported, and timed, by the shard that causes it.
     """
 
-    def __init__(self, calls: list[Call], subscribe: pb.Subscribe, memory: BatchMemory, keeps_last_rows: bool) -> None:
+    def __init__(self, calls: list[Call], subscribe: pb.Subscribe, memory: BatchMemory) -> None:
         """Waits for every shard to answer the subscription, and tells them where to begin."""
         answers: list[pb.Started] = [call.receive("started") for call in calls]
         self.started = answers[0]
@@ -104,8 +108,8 @@ class Shards:
             start = answer.start if place_of(answer.start) == place_of(furthest) else furthest
             call.send(begin=pb.Begin(start=start))
         self._takes = [_Takes(call, answer.prefetch) for call, answer in zip(calls, answers, strict=True)]
-        self._order = ShardOrder([answer.start.row for answer in answers])
-        self._memory, self._keeps_last_rows = memory, keeps_last_rows
+        self._order = ShardOrder([answer.start.row for answer in answers], subscribe.HasField("start"))
+        self._memory, self._keeps_last_rows, self._wants_runs = memory, subscribe.keeps_last_rows, subscribe.wants_runs
         self._size = subscribe.batch_size or self.started.info.batch_size
         self._row_bytes = RowLayout.of(self.started.info).select(subscribe.sites).row_bytes
         self._first_own_row, self._global_batch = subscribe.rank * self._size, subscribe.world_size * self._size
@@ -170,15 +174,21 @@ class Shards:
             takes.pass_over(low - first)
             takes.take(batch, slice(low, high))
             takes.pass_over(first + span.rows - high)
+            if self._wants_runs:
+                epoch, page, offset = span.start
+                batch.runs.append(
+                    pb.Offer.Run(
+                        start=pb.Position(epoch=epoch, page=page, offset=offset + low - first), rows=high - low
+                    )
+                )
         if not span.is_skipped:
             batch.walked_rows += span.rows
-            batch.spans.append(span)
 
     def _close(self, batch: _Batch) -> None:
         end, skipped = self._order.position, self._order.skipped_rows - self._skipped_rows
         start = pb.Position(row=max(0, end.row - batch.walked_rows - skipped))
         batch.header = pb.BatchHeader(
-            start=start, end=end, rows=min(self._size, batch.walked_rows), skipped_rows=skipped
+            start=start, end=end, rows=min(self._size, batch.walked_rows), skipped_rows=skipped, runs=batch.runs
         )
         batch.shard_rows, self._skipped_rows = tuple(self._order.shard_rows), self._order.skipped_rows
 
@@ -193,7 +203,9 @@ class Shards:
 
     def _finish(self, batch: _Batch, header: pb.BatchHeader) -> Arrival:
         payload = self._memory.deliver(batch.payload[: header.rows * self._row_bytes])
-        return Arrival(header, batch.labels[: header.rows], self.started.info, payload, batch.shard_rows, batch.spans)
+        return Arrival(
+            header, batch.labels[: header.rows], self.started.info, payload, batch.shard_rows, batch.link_seconds
+        )
 
     def _end(self, rows_left: int) -> Exception:
         if rows_left == sum(self._order.shard_rows) < self._global_batch:

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from activation_client.errors import RequestError
-from activation_client.stream.shard_order import Span
 from activation_client.v1 import activations_pb2 as pb
 
 _SPARE_BLOCKS = 4
@@ -25,8 +24,8 @@ class Arrival:
     payload: Callable[[], torch.Tensor]
     shard_rows: tuple[int, ...] = ()
     """How many rows of each shard come before its end. Empty from a lone server."""
-    spans: Sequence[Span] = ()
-    """The positions of the global batch's rows, which only shards tell."""
+    link_seconds: float = 0.0
+    """How long its payload took to come, once the server had the rows."""
 
 
 class BatchMemory(Protocol):

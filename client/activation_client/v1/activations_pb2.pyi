@@ -51,7 +51,7 @@ class Site(_message.Message):
     def __init__(self, model: _Optional[str] = ..., hook: _Optional[str] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version", "roles")
+    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version", "roles", "serves_relays")
     SITES_FIELD_NUMBER: _ClassVar[int]
     D_MODEL_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class Info(_message.Message):
     STD_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ROLES_FIELD_NUMBER: _ClassVar[int]
+    SERVES_RELAYS_FIELD_NUMBER: _ClassVar[int]
     sites: _containers.RepeatedCompositeFieldContainer[Site]
     d_model: int
     batch_size: int
@@ -72,7 +73,8 @@ class Info(_message.Message):
     std: bytes
     server_version: str
     roles: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ..., roles: _Optional[_Iterable[str]] = ...) -> None: ...
+    serves_relays: bool
+    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ..., roles: _Optional[_Iterable[str]] = ..., serves_relays: bool = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("reason", "healthy")
@@ -83,12 +85,14 @@ class Waiting(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., healthy: bool = ...) -> None: ...
 
 class GetInfoRequest(_message.Message):
-    __slots__ = ("expected", "reads_widths")
+    __slots__ = ("expected", "reads_widths", "start")
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     reads_widths: bool
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., reads_widths: bool = ...) -> None: ...
+    start: Position
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., reads_widths: bool = ..., start: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class GetInfoResponse(_message.Message):
     __slots__ = ("info", "waiting")
@@ -115,7 +119,7 @@ class StreamRequest(_message.Message):
     def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths", "wants_runs", "keeps_last_rows")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +134,8 @@ class Subscribe(_message.Message):
     SHARE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RUNS_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_LAST_ROWS_FIELD_NUMBER: _ClassVar[int]
     name: str
     split: Split
     batch_size: int
@@ -144,7 +150,9 @@ class Subscribe(_message.Message):
     share: Share
     client_id: bytes
     reads_widths: bool
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ...) -> None: ...
+    wants_runs: bool
+    keeps_last_rows: bool
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ..., wants_runs: bool = ..., keeps_last_rows: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("shard", "trainer_id")
@@ -244,7 +252,7 @@ class RingOffer(_message.Message):
     def __init__(self, socket_id: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot", "source_indices", "roles")
+    __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot", "source_indices", "roles", "runs")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -256,6 +264,7 @@ class BatchHeader(_message.Message):
     RING_SLOT_FIELD_NUMBER: _ClassVar[int]
     SOURCE_INDICES_FIELD_NUMBER: _ClassVar[int]
     ROLES_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
     start: Position
     end: Position
     rows: int
@@ -267,7 +276,8 @@ class BatchHeader(_message.Message):
     ring_slot: int
     source_indices: bytes
     roles: bytes
-    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., end: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., sequences: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., skipped_rows: _Optional[int] = ..., ring_slot: _Optional[int] = ..., source_indices: _Optional[bytes] = ..., roles: _Optional[bytes] = ...) -> None: ...
+    runs: _containers.RepeatedCompositeFieldContainer[Offer.Run]
+    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., end: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., sequences: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., skipped_rows: _Optional[int] = ..., ring_slot: _Optional[int] = ..., source_indices: _Optional[bytes] = ..., roles: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Offer.Run, _Mapping]]] = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("rows_left_out",)

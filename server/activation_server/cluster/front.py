@@ -13,8 +13,8 @@ from activation_server.cluster.supervisor import POLL_SECONDS, Supervisor, outco
 from activation_server.rpc.methods import LOOKUPS, Service
 from activation_server.rpc.requests import Refusal, parse
 from activation_server.rpc.status import overall_bottleneck
+from activation_server.rpc.upstream import shard_for
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS
-from activation_server.stream.one_shard import shard_of_sequence
 
 _STATUS_SECONDS = 2.0
 
@@ -55,7 +55,7 @@ class Front(Service):
     async def look_up(self, method: str, message: bytes) -> bytes:
         request_type, response_type = LOOKUPS[method]
         request = parse(message, request_type)
-        shard = shard_of_sequence(request.sequence, self._supervisor.size) if method == "GetSequence" else 0
+        shard = shard_for(method, request, self._supervisor.size)
         if waiting := self._supervisor.waiting(shard):
             return response_type(waiting=waiting).SerializeToString()
         return await self._ask(shard, "look_up", method, message)

@@ -22,6 +22,7 @@ from activation_server.rpc.server import listen
 from activation_server.rpc.service import Served, StreamService
 from activation_server.startup import open_shard
 from activation_server.stream.interface import Report
+from activation_server.stream.rows import PositionError
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class ServingShard:
         """Returns an error instead of raising it, because Ray would put a traceback in its message."""
         try:
             return await getattr(self, method)(*arguments)
-        except (InputError, IndexError, Refusal) as error:
+        except (InputError, IndexError, PositionError, Refusal) as error:
             return error
 
     async def _run_and_tell(self) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from pydantic import ByteSize, TypeAdapter
 
-from activation_server.commands.settings import add_config_arguments
+from activation_server.commands.settings import SHARING_KEYS, add_config_arguments, add_key_arguments
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +31,15 @@ def _size(text: str) -> int:
         if (size := int(TypeAdapter(ByteSize).validate_python(text))) > 0:
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 1000000 or 256MiB")
+
+
+def _add_address_arguments(parser: argparse.ArgumentParser) -> None:
+    port = _whole(0, 65535)
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; 0.0.0.0 for all (%(default)s)")
+    parser.add_argument("--port", type=port, default=50051, help="0 picks a free one (%(default)s)")
+    parser.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics over HTTP")
+    parser.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
+    parser.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")
 
 
 def _add_ray_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,18 +75,31 @@ def build_parser() -> argparse.ArgumentParser:
         # No abbreviations, because a later flag would make one that works today ambiguous.
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    port = _whole(0, 65535)
     serve = command("serve", "Harvest activations and stream them. Trainers must send $ACTIVATION_TOKEN if it is set.")
-    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on; 0.0.0.0 for all (%(default)s)")
-    serve.add_argument("--port", type=port, default=50051, help="0 picks a free one (%(default)s)")
-    serve.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics over HTTP")
-    serve.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
-    serve.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")
+    _add_address_arguments(serve)
     disk = serve.add_mutually_exclusive_group()
     disk.add_argument("--replay", metavar="DIR", help="serve a recording, with no config and no models")
     disk.add_argument("--record", metavar="DIR", help="record while serving, and feed late trainers from there")
     _add_ray_arguments(serve)
     add_config_arguments(serve)
+
+    relay = command("relay", "Serve another server's stream to this host's trainers, over one connection.")
+    relay.add_argument(
+        "upstream", metavar="ADDRESS", help="its HOST:PORT; it is sent $ACTIVATION_UPSTREAM_TOKEN, or $ACTIVATION_TOKEN"
+    )
+    relay.add_argument(
+        "--upstream-tls",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="FILE",
+        help="reach it with TLS, trusting this PEM certificate",
+    )
+    _add_address_arguments(relay)
+    sizes = relay.add_argument_group("sizes")
+    sizes.add_argument("--batch-size", metavar="N", help="for trainers that ask for none; by default, the upstream's")
+    sizes.add_argument("--window-bytes", metavar="SIZE", help="host memory for each pass's latest rows (1GiB)")
+    add_key_arguments(relay, "passes", (key for key in SHARING_KEYS if key != "window_bytes"))
 
     record = command("record", "Write the shuffled stream to a folder. Run it again to continue.")
     record.add_argument("--out", required=True, metavar="DIR", help="a folder, or any fsspec URL")

@@ -11,9 +11,8 @@ from activation_server import startup
 from activation_server.cluster.front import Front
 from activation_server.cluster.options import ClusterOptions, cluster_options
 from activation_server.cluster.supervisor import Supervisor, start_for_recorder
-from activation_server.commands.settings import config_from, flag, given_keys
+from activation_server.commands.settings import SHARING_KEYS, config_from, config_without_harvest, flag, given_keys
 from activation_server.config import Config
-from activation_server.config.loading import validate
 from activation_server.errors import InputError
 from activation_server.recording.destination import Destination
 from activation_server.rpc.access import Access
@@ -22,18 +21,21 @@ from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.stream.interface import Report
 
-_REPLAY_KEYS = ("batch_size", "epochs", "max_passes", "min_trainers", "stall_timeout", "window_bytes")
-_UNUSED_BY_REPLAY = {"models": ["-"], "hook_point": "-", "data": ["-"]}  # So that `Config` can check the other keys.
+_REPLAY_KEYS = ("batch_size", "epochs", *SHARING_KEYS)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.max_file_bytes and arguments.record is None:
         raise InputError("--max-file-bytes (or --max-shard-bytes) goes with --record.")
-    access = Access(
-        arguments.host, arguments.port, arguments.metrics_port, arguments.tls_cert, arguments.tls_key, read_token()
-    )
+    access = access_from(arguments)
     with contextlib.ExitStack() as resources:
         serve(_service(arguments, access, resources), access)
+
+
+def access_from(arguments: argparse.Namespace) -> Access:
+    return Access(
+        arguments.host, arguments.port, arguments.metrics_port, arguments.tls_cert, arguments.tls_key, read_token()
+    )
 
 
 def _service(arguments: argparse.Namespace, access: Access, resources: contextlib.ExitStack) -> Service:
@@ -72,7 +74,7 @@ def _replay_config(arguments: argparse.Namespace) -> Config:
             f"--replay takes no {refused[0]}, because the recording decides the rows. "
             f"Of the config's keys it takes only {', '.join(map(flag, _REPLAY_KEYS))}."
         )
-    return _for_disk(validate(_UNUSED_BY_REPLAY | keys))
+    return _for_disk(config_without_harvest(keys))
 
 
 def _for_disk(config: Config) -> Config:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -16,6 +17,7 @@ _DEMO_SITES = {
 }
 # Small enough for the first batch to come within a minute on two cores.
 _DEMO_SIZES = {"seq_len": 128, "batch_size": 512, "buffer_mult": 16, "norm_batches": 8, "epochs": "forever"}
+SHARING_KEYS = ("max_passes", "min_trainers", "stall_timeout", "window_bytes")
 _METAVARS = {
     "models": "MODEL",
     "hook_point": "HOOK",
@@ -28,8 +30,13 @@ _METAVARS = {
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", type=Path, help="a TOML file; with neither it nor --data, the demo runs")
-    group = parser.add_argument_group("config keys, which override the file's")
-    for key, field in Config.model_fields.items():
+    add_key_arguments(parser, "config keys, which override the file's", Config.model_fields)
+
+
+def add_key_arguments(parser: argparse.ArgumentParser, title: str, keys: Iterable[str]) -> None:
+    group = parser.add_argument_group(title)
+    for key in keys:
+        field = Config.model_fields[key]
         options: dict[str, Any] = {"metavar": _METAVARS.get(key, "VALUE")}
         if field.annotation is bool:
             options = {"action": argparse.BooleanOptionalAction}
@@ -40,7 +47,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_keys(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key: value for key in Config.model_fields if (value := getattr(arguments, key)) is not None}
+    return {key: value for key in Config.model_fields if (value := getattr(arguments, key, None)) is not None}
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
@@ -55,6 +62,11 @@ def config_from(arguments: argparse.Namespace) -> Config:
 
     log.info("No config and no --data, so this is the demo: Python's own documentation and source, repeated.")
     return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | flags)
+
+
+def config_without_harvest(keys: dict[str, Any]) -> Config:
+    """For a replay or a relay. Its models and data are stand-ins, so that `Config` can check the other keys."""
+    return validate({"models": ["-"], "hook_point": "-", "data": ["-"]} | keys)
 
 
 def flag(key: str) -> str:

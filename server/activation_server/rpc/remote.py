@@ -1,183 +1,166 @@
-"""Shards in other processes as one `Stream`, read as a trainer reads them."""
+"""Another server, or shards in other processes, as one `Stream` that is read as a trainer reads it."""
 
-import collections
 import contextlib
 import itertools
 import time
 from collections.abc import Generator, Iterator
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import numpy as np
 
-from activation_client import ActivationError, EndOfStream
+from activation_client import ActivationError, EndOfStream, ServerError
 from activation_client.layout import BITS
-from activation_client.lookups import prompt_request
-from activation_client.stream.call import Disconnected
+from activation_client.options import subscription
 from activation_client.stream.carriers import HAS_RINGS
-from activation_client.stream.endpoint import RETRY_SECONDS, Endpoint
-from activation_client.stream.prefetch import Connection, Prefetcher
-from activation_client.stream.to_device import Arrival, HostMemory
+from activation_client.stream.prefetch import Prefetcher
+from activation_client.stream.to_device import Arrival
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
-from activation_server.prompts.prompter import Answer, Given, RunOnModels
-from activation_server.rpc.methods import LOOKUPS
 from activation_server.rpc.requests import Refusal, description_of, position_message
+from activation_server.rpc.upstream import Upstream
 from activation_server.stream.interface import Step, Trace
-from activation_server.stream.one_shard import shard_of_sequence
-from activation_server.stream.rows import BEGINNING, Position, Rows, check_not_reshuffled
+from activation_server.stream.rows import BEGINNING, Position, Rows
 
-_STATUS_SECONDS = 2.0
-
-
-class Directory(Protocol):
-    """Knows where the shards are. It may be used from any thread."""
-
-    size: int
-    token: str | None
-
-    def check(self) -> None:
-        """Raises `InputError` if they have failed for good."""
-
-    def waiting(self, shard: int | None = None) -> pb.Waiting | None:
-        """Why that shard, or by default any, cannot be used."""
-
-    def addresses(self) -> list[str]: ...
-
-
-class _Prefetcher(Prefetcher):
-    """It asks the directory, where a trainer asks the front."""
-
-    keeps_last_rows = True
-    directory: Directory
-
-    def _connect(self) -> Connection:
-        if waiting := self.directory.waiting():
-            self.progress.advances += waiting.healthy
-            raise Disconnected(waiting.reason)
-        return self._connect_to_shards(self.directory.addresses())
+_COUNT_EVERY_SECONDS = 2.0
+_LONGEST_STEP_SECONDS = 1.0
+_SHORT_WAIT_SECONDS = 1.0
+_PREFETCHED_BATCHES = 8  # The most that a server suggests.
 
 
 class RemoteStream:
-    """Also its prompter. It outlasts any number of the shards' restarts."""
+    """It outlasts any number of the upstream's restarts, and never gives the rows of another stream.
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-        self._endpoint = Endpoint("127.0.0.1:0", directory.token, tls=False)
-        self._info = self._look_up(0, "GetInfo", pb.GetInfoRequest(reads_widths=True)).info
-        self.description = description_of(self._info)
-        self._dropped: dict[int, collections.Counter[str]] = {}
+    **The link is the harvester.** A step waits for its batch for up to twice as long as the last one took to cross.
+    While the link is the limit, that is long enough, so the schedule shares out the link as it does forward batches. A
+    batch that takes longer is waiting for something else, so its pass is suspended and the others go on.
+    """
+
+    def __init__(self, upstream: Upstream, batch_size: int | None = None) -> None:
+        """Waits until the upstream is ready."""
+        self._upstream = upstream
+        try:
+            info = upstream.insist("GetInfo", pb.GetInfoRequest(reads_widths=True)).info
+            _check_version(info)
+        except Refusal as refusal:
+            raise InputError(str(refusal)) from None
+        except ServerError as error:
+            raise upstream.failure(error) from None
+        upstream.identity, self._has_validation = info.identity, bool(info.validation_rows)
+        self.description = replace(description_of(info), batch_size=batch_size or info.batch_size)
+        self._dropped: dict[str, int] = {}
+
+    @property
+    def prefetched_bytes(self) -> int:
+        """The most that one `read` holds."""
+        return _PREFETCHED_BATCHES * self.description.batch_size * self.description.layout.row_bytes
 
     def check(self, start: Position) -> None:
-        check_not_reshuffled(start)
+        self._upstream.check_start(start)
 
     def read(self, start: Position) -> Generator[Step, None, None]:
-        row, counted_at = start.row, time.monotonic()
+        counted_at = time.monotonic()
         try:
-            for found in self._fetch(pb.SPLIT_TRAIN, start, self.description.batch_size):
-                if time.monotonic() - counted_at > _STATUS_SECONDS:
-                    self._count_dropped()
-                    counted_at = time.monotonic()
-                if isinstance(found, str):
-                    yield Step(found)
-                    continue
-                for rows in _by_epoch(found, row):
-                    row += len(rows)
-                    yield Step("harvesting", rows, len(rows), buffer_fill=1.0)
+            with contextlib.closing(self._read("train", start)) as steps:
+                for step in steps:
+                    if time.monotonic() - counted_at > _COUNT_EVERY_SECONDS:
+                        self._dropped, counted_at = self._upstream.dropped(), time.monotonic()
+                    yield step
         finally:
-            self._count_dropped()
+            self._dropped = self._upstream.dropped()
 
     def validation(self) -> Generator[Rows, None, None]:
-        """In whole batches, and then in one that is the size of the rest."""
-        position, total = BEGINNING, self._info.validation_rows
-        while position.row < total:
-            for found in self._fetch(pb.SPLIT_VALIDATION, position, min(total - position.row, self._info.batch_size)):
-                if isinstance(found, Arrival):
-                    found.labels["offset"] = position.row + np.arange(len(found.labels))
-                    yield (rows := Rows(0, position.row, found.labels, _values(found)))
-                    position = rows.end
+        if self._has_validation:
+            for step in self._read("validation", BEGINNING):
+                self._upstream.note_wait(step.activity, healthy=step.waits_for is None)
+                if step.rows:
+                    yield step.rows
 
     def trace(self, sequence: int) -> Trace:
-        shard = shard_of_sequence(sequence, self._directory.size)
         try:
-            found = self._look_up(shard, "GetSequence", pb.GetSequenceRequest(sequence=sequence))
+            found = self._upstream.insist("GetSequence", pb.GetSequenceRequest(sequence=sequence))
         except Refusal as refusal:
-            if refusal.code == grpc.StatusCode.INVALID_ARGUMENT:
-                raise IndexError(f"shard {shard} does not have it") from None
-            raise InputError(str(refusal)) from None
+            is_missing = refusal.code == grpc.StatusCode.INVALID_ARGUMENT
+            raise (IndexError if is_missing else InputError)(str(refusal)) from None
         return Trace(list(found.token_ids), list(found.tokens), found.text, found.source)
 
-    def answer(self, given: Given, run: RunOnModels) -> Answer:
-        found = self._look_up(0, "GetActivations", prompt_request(given))
-        return Answer(list(found.token_ids), list(found.tokens), found.activations)
-
     def dropped(self) -> dict[str, int]:
-        return dict(sum(list(self._dropped.values()), collections.Counter()))
+        return self._dropped
 
-    def _fetch(self, split: pb.Split, start: Position, batch_size: int) -> Iterator[Arrival | str]:
-        """Batches, and between them the reason for a wait each time that there is progress."""
-        subscribe = pb.Subscribe(
-            name="recorder", split=split, batch_size=batch_size, world_size=1, wants_ring=HAS_RINGS
+    def _read(self, split: str, start: Position) -> Generator[Step, None, None]:
+        subscribe = subscription(
+            name=self._upstream.name,
+            split=split,
+            batch_size=self.description.batch_size,
+            rank=0,
+            world_size=1,
+            start="beginning",
+            on_gap="wait",
+            wants_ring=HAS_RINGS,
         )
-        subscribe.MergeFrom(
-            pb.Subscribe(start=position_message(start), expected=self._info.identity, reads_widths=True)
-        )
-        prefetcher = _Prefetcher(self._endpoint, subscribe, HostMemory())
-        prefetcher.directory = self._directory
+        subscribe.MergeFrom(pb.Subscribe(start=position_message(start), expected=self._upstream.identity))
+        subscribe.wants_runs = subscribe.keeps_last_rows = True
+        prefetcher, watcher = self._upstream.prefetcher(subscribe), ThreadPoolExecutor(1, "upstream")
         prefetcher.start()
         try:
-            while True:
-                self._directory.check()
-                advances = prefetcher.progress.advances
-                if arrival := prefetcher.peek():
-                    prefetcher.pop(0.0)
-                    yield arrival
-                elif prefetcher.progress.advances != advances:
-                    yield prefetcher.progress.reason
+            yield from self._steps(prefetcher, watcher, start.row)
         except EndOfStream:
             return
         except ActivationError as error:
-            raise InputError(f"A shard at {error}") from error
+            raise self._upstream.failure(error) from error
         finally:
-            prefetcher.stop()
+            prefetcher.stop()  # This also ends the watcher's wait.
+            watcher.shutdown(wait=False)
 
-    def _call(self, shard: int, method: str, request: Any, response_type: Any, timeout: float) -> Any:
-        return self._endpoint.of_shard(self._directory.addresses()[shard]).call_once(
-            method, request, response_type, timeout
-        )
-
-    def _look_up(self, shard: int, method: str, request: Any) -> Any:
+    def _steps(self, prefetcher: Prefetcher, watcher: ThreadPoolExecutor, row: int) -> Iterator[Step]:
+        """A step that does not wait for anything tells trainers that all is well, so one comes only with progress."""
+        progress, patience, arrived_at = prefetcher.progress, 0.0, time.monotonic()
+        advances = progress.advances
         while True:
-            self._directory.check()
-            try:
-                if not self._directory.waiting(shard):
-                    response = self._call(shard, method, request, LOOKUPS[method][1], timeout=86_400)
-                    if not response.HasField("waiting"):
-                        return response
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.UNAVAILABLE:
-                    raise Refusal(error.details() or "", error.code()) from None
-            time.sleep(RETRY_SECONDS)
+            if arrival := prefetcher.peek(patience):
+                prefetcher.pop(0.0)
+                _check_version(arrival.info)
+                for rows in _by_epoch(arrival, row):
+                    row += len(rows)
+                    seconds = arrival.link_seconds * len(rows) / len(arrival.labels)
+                    yield Step(self._upstream.describe("sending rows"), rows, len(rows), 1.0, link_seconds=seconds)
+                patience, arrived_at = min(2 * arrival.link_seconds, _LONGEST_STEP_SECONDS), time.monotonic()
+                continue
+            before, advances, reason, patience = advances, progress.advances, progress.reason, 0.0
+            step = Step(self._upstream.describe(reason), link_seconds=0.0)
+            if advances != before:
+                yield step
+            yield replace(
+                step, waits_for=(news := watcher.submit(self._watch, prefetcher, advances, reason, arrived_at))
+            )
+            news.result()
 
-    def _count_dropped(self) -> None:
-        for shard in range(self._directory.size):
-            with contextlib.suppress(grpc.RpcError):
-                if not self._directory.waiting(shard):
-                    status = self._call(
-                        shard, "GetStatus", pb.GetStatusRequest(), pb.GetStatusResponse, _STATUS_SECONDS
-                    )
-                    self._dropped[shard] = collections.Counter(dict(status.dropped))
+    def _watch(self, prefetcher: Prefetcher, advances: int, reason: str, arrived_at: float) -> None:
+        """Returns once there is a batch, progress or another reason."""
+        progress = prefetcher.progress
+        while not prefetcher.peek():
+            self._upstream.check_alive()
+            if time.monotonic() - arrived_at > _SHORT_WAIT_SECONDS:
+                self._upstream.note_wait(self._upstream.describe(progress.reason), progress.advances != advances)
+            if (progress.advances, progress.reason) != (advances, reason):
+                return
 
 
-def _values(arrival: Arrival) -> np.ndarray:
-    return arrival.payload().numpy().view(BITS).reshape(len(arrival.labels), -1)
+def _check_version(info: pb.Info) -> None:
+    if not info.serves_relays:
+        raise ServerError(
+            f"Its release ({info.server_version}) does not tell a relay where its rows are. Upgrade that server, or "
+            "let the trainers call it directly."
+        )
 
 
 def _by_epoch(arrival: Arrival, first_row: int) -> Iterator[Rows]:
-    labels, values, stop = arrival.labels, _values(arrival), 0
-    for epoch, spans in itertools.groupby(arrival.spans, key=lambda span: span.start[0]):
+    labels, stop = arrival.labels, 0
+    values = arrival.payload().numpy().view(BITS).reshape(len(labels), -1)
+    for epoch, runs in itertools.groupby(arrival.header.runs, key=lambda run: run.start.epoch):
         first = stop
-        for span in spans:
-            part, stop = labels[stop : stop + span.rows], stop + span.rows
-            part["page"], part["offset"] = span.start[1], span.start[2] + np.arange(span.rows)
+        for run in runs:
+            part, stop = labels[stop : stop + run.rows], stop + run.rows
+            part["page"], part["offset"] = run.start.page, run.start.offset + np.arange(run.rows)
         yield Rows(epoch, first_row + first, labels[first:stop], values[first:stop])

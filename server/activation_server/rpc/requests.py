@@ -1,6 +1,7 @@
 """What a trainer may ask, the refusals, and the stream's own types as messages."""
 
 import importlib.metadata
+import itertools
 import json
 import math
 from dataclasses import dataclass
@@ -15,11 +16,21 @@ from activation_client.v1 import activations_pb2 as pb
 from activation_server.config.schema import MAX_BATCH_ROWS
 from activation_server.stream.fingerprint import as_json, differences
 from activation_server.stream.interface import Description
-from activation_server.stream.rows import BEGINNING, Position
+from activation_server.stream.rows import BEGINNING, Position, Rows
 
 
 def position_message(position: Position) -> pb.Position:
     return pb.Position(epoch=position.epoch, page=position.page, offset=position.offset, row=position.row)
+
+
+def unbroken_runs(rows: Rows, skipped_rows: int = 0) -> list[pb.Offer.Run]:
+    breaks = np.flatnonzero((np.diff(rows.labels["page"]) != 0) | (np.diff(rows.labels["offset"]) != 1)) + 1
+    return [
+        pb.Offer.Run(
+            start=position_message(rows[first:].start), rows=stop - first, skipped_rows=0 if first else skipped_rows
+        )
+        for first, stop in itertools.pairwise([0, *breaks.tolist(), len(rows)])
+    ]
 
 
 def identity_of(description: Description) -> pb.Identity:
@@ -40,6 +51,7 @@ def info_of(description: Description, validation_rows: int) -> pb.Info:
         config=json.dumps(description.config),
         validation_rows=validation_rows,
         server_version=importlib.metadata.version("activation-server"),
+        serves_relays=True,
     )
 
 
@@ -69,6 +81,7 @@ SUBSCRIBE_SECONDS = 10
 FACTOR_TOLERANCE = 2**-8
 """Relative: one rounding to bfloat16."""
 
+OTHER_STREAM = "This is not the stream that the trainer was reading"
 _NO_POSITION = "start is not a position that a server has sent."
 
 
@@ -99,7 +112,7 @@ def check_identity(expected: pb.Identity, actual: pb.Identity) -> None:
     if not changes and not close:
         changes = f"the factors were {old} and are now {new}. To keep the old ones, give them as normalize."
     if changes:
-        message = f"This is not the stream that the trainer was reading: {changes}"
+        message = f"{OTHER_STREAM}: {changes}"
         raise Refusal(message, grpc.StatusCode.FAILED_PRECONDITION)
 
 
@@ -109,6 +122,8 @@ class Subscription:
     is_validation: bool
     start: Position | None
     may_skip: bool
+    wants_runs: bool
+    keeps_last_rows: bool
     batch_size: int
     rank: int
     world_size: int
@@ -151,6 +166,7 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         f"world_size is {world_size}, and must be 1 to {MAX_WORLD_SIZE}.": not 1 <= world_size <= MAX_WORLD_SIZE,
         f"rank {request.rank} is not below world_size {world_size}.": request.rank >= world_size,
         "Ranks need a start, and may not skip.": world_size > 1 and (start is None or request.may_skip),
+        "Ranks get equal batches, so they cannot set keeps_last_rows.": world_size > 1 and request.keeps_last_rows,
         "A start past the beginning needs the expected identity.": (
             start not in (None, BEGINNING) and not request.HasField("expected")
         ),
@@ -165,6 +181,8 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         is_validation=request.split == pb.SPLIT_VALIDATION,
         start=start,
         may_skip=request.may_skip,
+        wants_runs=request.wants_runs,
+        keeps_last_rows=request.keeps_last_rows,
         batch_size=batch_size,
         rank=request.rank,
         world_size=world_size,

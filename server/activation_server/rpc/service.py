@@ -19,6 +19,7 @@ from activation_server.rpc.requests import (
     Subscription,
     allowance_bytes,
     check_identity,
+    check_position,
     check_reads_widths,
     check_subscription,
     info_of,
@@ -27,6 +28,7 @@ from activation_server.rpc.requests import (
 from activation_server.rpc.session import BatchSession, Session
 from activation_server.rpc.shard_session import ShardSession
 from activation_server.rpc.status import status_of
+from activation_server.rpc.upstream import Upstream
 from activation_server.sharing.harvest_loop import HarvestLoop, PassLimit, wait_at_most
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Policy
@@ -90,6 +92,8 @@ class Served:
     prompter: Prompter | None = None
     models_worker: Worker | None = None
     """The thread that runs the models, if that is not the one that reads `stream`."""
+    upstream: Upstream | None = None
+    """Where `stream` comes from, if that is another process. It answers every lookup but GetInfo."""
 
 
 class StreamService(Service):
@@ -102,6 +106,7 @@ class StreamService(Service):
         self._activity = "starting"
         self._loop: HarvestLoop | None = None
         self._lookups: Lookups | None = None
+        self._upstream: Upstream | None = None
         self._info = pb.Info()
         self._ready = asyncio.Event()
         self._sessions: list[Session] = []
@@ -115,6 +120,7 @@ class StreamService(Service):
         loop = HarvestLoop(served.stream, served.policy, served.pass_limit, worker, into_messages)
         await loop.harvest_validation()
         self._lookups = Lookups(served.stream, served.prompter, served.models_worker or worker)
+        self._upstream = served.upstream
         self._loop, self._info = loop, info_of(served.stream.description, loop.validation.end.row)
         self._ready.set()
         await announce()
@@ -133,11 +139,15 @@ class StreamService(Service):
             return response_type(waiting=self._starting()).SerializeToString()
         if request.HasField("expected"):
             check_identity(request.expected, self._info.identity)
+        if self._upstream and method != "GetInfo":
+            return (await self._upstream.pass_on(method, request)).SerializeToString()
         if method == "GetSequence":
             return (await self._lookups.sequence(request)).SerializeToString()
         check_reads_widths(request.reads_widths, self._loop.stream.description)
         if method == "GetActivations":
             return (await self._lookups.activations(request)).SerializeToString()
+        if request.HasField("start"):
+            self._loop.stream.check(check_position(request.start))
         response, description = pb.GetInfoResponse(info=self._info), self._loop.stream.description
         response.info.mean, response.info.std = description.mean.tobytes(), description.std.tobytes()
         return response.SerializeToString()

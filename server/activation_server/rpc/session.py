@@ -17,7 +17,7 @@ from activation_client.stream.carriers import HAS_RINGS
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable
 from activation_server.rpc.carriers import Carrier, Chunks, Ring
-from activation_server.rpc.requests import Refusal, Subscription, parse, position_message
+from activation_server.rpc.requests import Refusal, Subscription, parse, position_message, unbroken_runs
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.trainer import Trainer
 from activation_server.stream.rows import BEGINNING, Rows
@@ -191,11 +191,15 @@ class BatchSession(Session):
                 if not await self._hear_more():
                     return
             is_first = trainer.place() == BEGINNING
-            if (found := await trainer.next_slice(wanted.global_batch, own, self._say_waiting)) is None:
+            found = await trainer.next_slice(wanted.global_batch, own, self._say_waiting, wanted.keeps_last_rows)
+            if found is None:
                 return await self._end(is_first)
             self._credit -= 1
             start, end = position_message(found.start), position_message(found.end)
-            await self._send(pb.BatchHeader(start=start, end=end, skipped_rows=found.skipped_rows), found.runs)
+            header = pb.BatchHeader(start=start, end=end, skipped_rows=found.skipped_rows)
+            if wanted.wants_runs:
+                header.runs.extend(run for rows in found.runs for run in unbroken_runs(rows))
+            await self._send(header, found.runs)
             del found  # Or an idle trainer would keep its last batch's rows alive.
 
     async def _end(self, is_first: bool) -> None:

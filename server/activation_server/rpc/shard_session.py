@@ -5,13 +5,10 @@ Only the trainer hears from every shard, so only it can tell which rows fall in 
 
 import asyncio
 import collections
-import itertools
 from typing import Any
 
-import numpy as np
-
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc.requests import Refusal, check_position, position_message
+from activation_server.rpc.requests import Refusal, check_position, position_message, unbroken_runs
 from activation_server.rpc.session import Session, race
 from activation_server.stream.rows import Rows
 
@@ -71,7 +68,7 @@ class ShardSession(Session):
         self._held_rows += rows
         if self._held_rows == self.subscription.batch_size:
             self._has_room.clear()
-        return pb.Offer(runs=[part for run, skipped in found for part in _unbroken_runs(run, skipped)], last=last)
+        return pb.Offer(runs=[part for run, skipped in found for part in unbroken_runs(run, skipped)], last=last)
 
     async def _send_takes(self) -> None:
         while True:
@@ -96,13 +93,3 @@ class ShardSession(Session):
             runs.append(rows[:count])
             count -= len(runs[-1])
         return runs
-
-
-def _unbroken_runs(rows: Rows, skipped_rows: int) -> list[pb.Offer.Run]:
-    breaks = np.flatnonzero((np.diff(rows.labels["page"]) != 0) | (np.diff(rows.labels["offset"]) != 1)) + 1
-    return [
-        pb.Offer.Run(
-            start=position_message(rows[first:].start), rows=stop - first, skipped_rows=0 if first else skipped_rows
-        )
-        for first, stop in itertools.pairwise([0, *breaks.tolist(), len(rows)])
-    ]

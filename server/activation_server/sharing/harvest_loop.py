@@ -12,6 +12,7 @@ from typing import Any
 
 from activation_server import host_memory
 from activation_server.config import Config
+from activation_server.errors import UpstreamError
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Pass, Policy
 from activation_server.sharing.schedule import Schedule
@@ -81,7 +82,7 @@ class HarvestLoop:
         self.harvested_rows = Meter()
         self.steps_done = 0
         self.is_stepping = False
-        self.refusals: dict[Cursor, str] = {}
+        self.refusals: dict[Cursor, Exception] = {}
         self._worker = worker
         self._pass_limit = limit
         self._limit_checked_at = -math.inf
@@ -118,7 +119,7 @@ class HarvestLoop:
             pass_ = self.schedule.next_to_harvest(now)
             self._log_detached()
             # Buffers are freed before another is made, so that there are never more than max_passes.
-            for retired in self._harvests.keys() - set(self.schedule.passes):
+            for retired in self._harvests.keys() - self._passes_in_use():
                 await self._worker.run(self._harvests.pop(retired).steps.close)
             if pass_ is None:
                 await wait_at_most(_IDLE_SECONDS, self._wanted)
@@ -126,6 +127,10 @@ class HarvestLoop:
                 await self._step(pass_)
                 self._stepped.set()
                 self._stepped.clear()
+
+    def _passes_in_use(self) -> set[Pass]:
+        """Over a link, a vacant pass keeps only its window. If a trainer comes, it reads on from there."""
+        return {pass_ for pass_ in self.schedule.passes if pass_.cursors or not self.schedule.policy.reads_link}
 
     def _log_detached(self) -> None:
         detached = {cursor for cursor in self.schedule.cursors if cursor.detached}
@@ -136,14 +141,16 @@ class HarvestLoop:
     async def _step(self, pass_: Pass) -> None:
         if pass_ not in self._harvests:
             names = ", ".join(repr(cursor.name) for cursor in pass_.cursors[:8]) or "the first trainer"
-            log.info("Starting a pass at row %s, for %s", f"{pass_.origin.row:,}", names)
-            self._harvests[pass_] = _Harvest(self.stream.read(pass_.origin), self.latest_step(pass_))
+            log.info("Starting a pass at row %s, for %s", f"{pass_.window.end.row:,}", names)
+            self._harvests[pass_] = _Harvest(self.stream.read(pass_.window.end), self.latest_step(pass_))
         harvest = self._harvests[pass_]
         self.is_stepping = True
         try:
             step, runs = await self._worker.run(self._advance, harvest.steps)
-        except PositionError as error:
-            self.refusals.update({cursor: str(error) for cursor in pass_.cursors if cursor.position == pass_.origin})
+        except (PositionError, UpstreamError) as error:
+            log.warning("A pass cannot go on: %s", error)
+            refusal = type(error)(str(error))  # Without the frames, which hold the pass's memory.
+            self.refusals.update({cursor: refusal for cursor in pass_.cursors if cursor.position == pass_.origin})
             for cursor in self.refusals.keys() & set(self.schedule.cursors):
                 self.schedule.leave(cursor)
             if pass_ in self.schedule.passes:
@@ -151,9 +158,12 @@ class HarvestLoop:
             return
         finally:
             self.is_stepping = False
-        self.schedule.finish_step(pass_, runs, step.harvested_rows if step else 0, time.monotonic())
+        rows, link_seconds = (step.harvested_rows, step.link_seconds) if step else (0, None)
+        self.schedule.finish_step(pass_, runs, rows, time.monotonic(), link_seconds)
         if step is None:
             pass_.window.finished = True
+            if self.schedule.policy.reads_link:
+                del self._harvests[pass_]
             harvest.latest = Step("finished")
             log.info("A pass has reached the end of the stream, at row %s", f"{pass_.window.end.row:,}")
         else:

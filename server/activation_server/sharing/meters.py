@@ -46,10 +46,19 @@ class HarvesterLoad:
     def note_step(self, seconds: float, rows: int) -> None:
         self._steps_in_a_row += 1
         if rows and self._steps_in_a_row > 2:
-            self._seconds += seconds - self._seconds / _MEMORY_STEPS
-            self._rows += rows - self._rows / _MEMORY_STEPS
-            self.seconds_per_row = self._seconds / self._rows
+            self._note_cost(seconds, rows)
         self._charge = max(seconds, rows * self.seconds_per_row)
+
+    def note_link_step(self, seconds: float, rows: int) -> None:
+        """A link's time is measured as the rows cross it, so it needs no estimate."""
+        if rows:
+            self._note_cost(seconds, rows)
+        self._charge = seconds
+
+    def _note_cost(self, seconds: float, rows: int) -> None:
+        self._seconds += seconds - self._seconds / _MEMORY_STEPS
+        self._rows += rows - self._rows / _MEMORY_STEPS
+        self.seconds_per_row = self._seconds / self._rows
 
     def lap(self, now: float) -> tuple[float, float]:
         """The seconds idle and at work since the last call, with at most one step between. Idle may be negative."""

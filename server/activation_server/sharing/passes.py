@@ -100,3 +100,5 @@ class Policy:
     """What starting a pass costs. A pass that is no further than this behind a position is worth waiting for."""
     reads_recording: bool = False
     """Then a second pass over the same rows costs no harvest."""
+    reads_link: bool = False
+    """Each pass is another server's trainer and may hold that server's others, so it reads only for trainers here."""

@@ -41,6 +41,8 @@ class Schedule:
     the trainer is behind that pass, and otherwise after waiting for `stall_timeout`. Those behind thus get the longer
     turns, and catch up.
 
+    **Over a link.** For a relay the link is the harvester, and each step says how long its rows took to cross.
+
     **The bound.** A trainer that has waited for `stall_timeout` is overdue, and the longest wait then comes before all
     of the above. Its pass gets the seven steps, is not taken from it, and sends slower trainers to the queue.
     """
@@ -85,7 +87,7 @@ class Schedule:
         """If there is one, call `finish_step` before asking again."""
         self._count_spare_seconds(now)
         self.settle(now)
-        if not self.passes and not self.cursors:
+        if not self.passes and not self.cursors and not self.policy.reads_link:
             self._open(BEGINNING)  # So that the first trainer finds the buffer full.
         wanting = [pass_ for pass_ in self.passes if self._wants_rows(pass_)]
         self._chosen = self._choose([pass_ for pass_ in wanting if pass_.supply < _RUNNING_LOW] or wanting)
@@ -94,8 +96,13 @@ class Schedule:
             self._chosen.trim()  # Or trainers that join at the oldest row during each step would stretch the window.
         return self._chosen
 
-    def finish_step(self, pass_: Pass, runs: list[Rows], harvested_rows: int, now: float) -> None:
-        self._load.note_step(now - pass_.stepped_at, harvested_rows)
+    def finish_step(
+        self, pass_: Pass, runs: list[Rows], harvested_rows: int, now: float, link_seconds: float | None = None
+    ) -> None:
+        if link_seconds is None:
+            self._load.note_step(now - pass_.stepped_at, harvested_rows)
+        else:
+            self._load.note_link_step(link_seconds, harvested_rows)
         self._place_homeless()  # Those that came during the step may need the rows that are about to go.
         pass_.window.extend(runs)
         pass_.trim()
@@ -164,6 +171,8 @@ class Schedule:
 
     def _wants_rows(self, pass_: Pass) -> bool:
         if pass_.window.finished or pass_.is_suspended or (not pass_.cursors and (self.cursors or pass_.has_served)):
+            return False
+        if self.policy.reads_link and (self._holding_start or not pass_.cursors):
             return False
         return pass_.supply < _FILLED_AHEAD and not pass_.blockers
 
@@ -323,3 +332,5 @@ class Schedule:
         cursor.home = pass_
         if pass_:
             pass_.cursors.append(cursor)
+            if self.policy.reads_link:  # The other server may have been restarted with more epochs.
+                pass_.window.finished = False

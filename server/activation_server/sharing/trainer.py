@@ -1,5 +1,6 @@
 """Reads one trainer's rows out of the shared stream, or out of the validation split."""
 
+import copy
 import itertools
 import logging
 import time
@@ -10,7 +11,7 @@ from activation_server.sharing.harvest_loop import HarvestLoop
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Wait
 from activation_server.storage import outages
-from activation_server.stream.rows import Position, PositionError, Rows
+from activation_server.stream.rows import Position, Rows
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,9 @@ class Trainer:
                 said_at = await self._wait(found, said_at, say_waiting)
         return runs, False
 
-    async def next_slice(self, global_batch: int, own: range, say_waiting: SayWaiting) -> RankSlice | None:
+    async def next_slice(
+        self, global_batch: int, own: range, say_waiting: SayWaiting, keeps_last_rows: bool = False
+    ) -> RankSlice | None:
         """None at the end of the stream.
 
         Every rank walks the whole global batch before it is sent its part, so that all get the same number.
@@ -101,6 +104,8 @@ class Trainer:
         while taken < global_batch:
             found = self._read(global_batch - taken)
             if found is Wait.END:
+                if keeps_last_rows and runs:
+                    break
                 self.rows_left_out = taken + cursor.skipped_rows - skipped_before
                 return None
             if isinstance(found, Wait):
@@ -124,7 +129,7 @@ class Trainer:
             cursor.position = rows.end
             return rows
         if cursor in self._loop.refusals:
-            raise PositionError(self._loop.refusals[cursor])
+            raise copy.copy(self._loop.refusals[cursor])  # Several trainers may share it.
         self._loop.nudge()
         found = self._schedule.read(cursor, max_rows, time.monotonic())
         if not cursor.is_waiting:
@@ -157,7 +162,9 @@ class Trainer:
         if home is None:
             ahead = len(list(itertools.takewhile(lambda cursor: cursor is not self.cursor, schedule.queue)))
             reason = f"all passes are in use (max_passes allows {schedule.max_passes}), so trainers take turns"
-            return f"{reason}, and {ahead} are ahead of this one", progressed or not self._loop.is_stepping
+            is_cut_off = schedule.policy.reads_link and all(map(self._loop.is_stuck, schedule.passes))
+            is_healthy = progressed or not (self._loop.is_stepping or is_cut_off)
+            return f"{reason}, and {ahead} are ahead of this one", is_healthy
         if outage := outages.current():
             return outage, True
         # Other passes' steps bring this one's turn nearer, unless it is waiting for something else.

@@ -25,6 +25,8 @@ class Step:
     buffer_fill: float = 0.0
     waits_for: Future[Any] | None = None
     """The next step would block until this is done, so a caller with other work should do that first."""
+    link_seconds: float | None = None
+    """Set if rows come over a link, ahead of their steps. It is the step's cost, however long the step took."""
 
 
 @dataclass(frozen=True)

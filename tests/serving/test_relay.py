@@ -1,0 +1,247 @@
+"""Trainers behind a relay, before each kind of upstream."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from activation_client import (
+    AuthenticationError,
+    EndOfStream,
+    RequestError,
+    ServerError,
+    StateMismatchError,
+    StreamTimeoutError,
+)
+from activation_client.state import State
+from activation_client.v1 import activations_pb2 as pb
+from activation_server.rpc import service
+from tests.cluster.numbered import in_order
+from tests.cluster.test_reading import Service
+from tests.servers import eventually
+from tests.serving.calls import status
+from tests.serving.numbered import Numbered, numbers, serve_numbered
+from tests.serving.proxy import Proxy
+from tests.serving.test_access import write_certificate
+from tests.streams import batches, rows_of
+
+RECORDING = Path(__file__).parents[1] / "recording" / "format-1"
+
+
+@pytest.fixture
+def relay(launch):
+    """Starts a relay. It does not wait for it."""
+    return lambda address, *flags, **options: launch("relay", address, "--port", 0, *flags, **options)
+
+
+def moved(state, **place):
+    loaded = State.from_dict(state)
+    return State("train", pb.Position(**place), loaded.identity).to_dict()
+
+
+def resumed(client, state):
+    client.load_state_dict(json.loads(json.dumps(state)))
+    return client
+
+
+def test_rows_cross_the_link_once_and_the_last_reach_smaller_batches(numbered, relay, connect, background):
+    server = numbered(n_rows=103, d_model=4096, batch_size=16).ready()
+    with Proxy(server.port) as link:
+        first = relay(link.address, "--min-trainers", 3).ready()
+        second = relay(first.address, "--batch-size", 5).ready()
+        early = background(batches, connect(first.address, batch_size=1))
+        eventually(lambda: any("1 of min_trainers = 3" in line.waiting for line in status(first.address).trainers))
+        assert not status(server.address).trainers
+        others = [connect(first.address, batch_size=10, shared_memory=False), connect(second.address)]
+        reading = [early, *(background(batches, client) for client in others)]
+
+        assert [numbers(each.result(90)) for each in reading] == [list(range(rows)) for rows in (103, 100, 100)]
+        assert 103 * 16384 < link.bytes_down < 1.2 * 103 * 16384
+
+
+def test_only_passes_with_trainers_are_the_upstreams_trainers(endless, relay, connect):
+    address = relay(endless.address, "--window-bytes", 4000).ready().address
+    assert not status(address).passes
+    client = connect(address)
+    found = batches(client, 3)
+    assert [line.name.split()[0] for line in status(endless.address).trainers] == ["relay"]
+    client.close()
+    eventually(lambda: not status(endless.address).trainers)
+
+    found += batches(resumed(connect(address), client.state_dict()), 30)
+    assert numbers(found) == list(range(33 * 8)) and len(status(address).passes) == 1
+
+
+def test_a_pass_that_waits_or_is_refused_holds_up_no_other(numbered, relay, connect, background):
+    server = numbered(n_rows=10**6, max_passes=3).ready()
+    with Proxy(server.port) as link:
+        address = relay(link.address, "--window-bytes", 4000).ready().address
+        reader = connect(address)
+        found = batches(reader, 2)
+        with pytest.raises(StateMismatchError, match="There is no page 200000"):
+            resumed(connect(address), moved(reader.state_dict(), page=200_000, row=2 * 10**6)).next()
+        far = resumed(connect(address, name="far"), moved(reader.state_dict(), page=50_000, row=500_000))
+        assert numbers(batches(far, 1)) == list(range(500_000, 500_008))
+        silenced = link.silence_latest()
+        rest = background(batches, far, 100)
+        eventually(lambda: any(line.waiting for line in status(address).trainers if line.name == "far"))
+
+        assert numbers(found + batches(reader, 100)) == list(range(102 * 8)) and not rest.done()
+        silenced.set()
+        assert numbers(rest.result(90)) == list(range(500_008, 500_808))
+
+
+def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay, connect, tmp_path):
+    gate, flags = tmp_path / "gate", ("--window-bytes", 2000)
+    server = numbered()
+    port, upstream = server.port, server.address
+    server.kill()
+    first = relay(upstream, *flags)
+    client = connect(first.address)
+    with pytest.raises(StreamTimeoutError, match=f"the upstream {upstream}: the server cannot be reached"):
+        eventually(lambda: "cannot be reached" in status(first.address).state)
+        connect(first.address, timeout=0.5).next()
+    server = numbered(port=port, gate=gate)
+    eventually(lambda: "loading the weights" in status(first.address).state)
+    gate.touch()
+    found = batches(client, 5)
+
+    first.kill()
+    second = relay(upstream, *flags, "--port", first.port).ready()
+    found += batches(client, 20)
+    server.kill()
+    server = numbered(port=port, factor=2.0)
+    with pytest.raises(StateMismatchError, match=r"the factors were .* restart the relay"):
+        while True:
+            found.append(client.next_batch())
+    with pytest.raises(StateMismatchError, match="restart the relay"):
+        connect(second.address).sequence(0)
+
+    for n_rows in (800, 880):  # The end that the relay has seen is not the end for good.
+        server.kill()
+        server = numbered(port=port, n_rows=n_rows)
+        found += batches(client := resumed(connect(second.address), client.state_dict()))
+        assert numbers(found) == list(range(n_rows))
+
+
+def test_trainers_hear_the_upstreams_reason_and_time_out_only_if_it_is_down(numbered, relay, connect, background):
+    server = numbered(min_trainers=2).ready()
+    address = relay(server.address).ready().address
+    reading = background(connect(address, timeout=1.5).next)
+    eventually(lambda: any("1 of min_trainers = 2" in line.waiting for line in status(address).trainers))
+    with pytest.raises(TimeoutError):
+        reading.result(1.7)
+    assert not reading.done()
+    server.kill()
+
+    with pytest.raises(StreamTimeoutError, match=f"the upstream {server.address}: the server cannot be reached"):
+        reading.result(90)
+
+
+def test_states_go_to_and_fro_before_shards_with_true_row_counts(spawn, relay, connect, tmp_path):
+    lengths = (333, 47, 210)
+    shards = Service(spawn, tmp_path / "addresses", lengths, {"window_rows": 40, "max_passes": 3})
+    address = relay(shards.address, "--window-bytes", 2000).ready().address
+    found, state = [], None
+    for turn in range(6):
+        with connect(address if turn % 2 else shards.address, batch_size=1 if turn == 5 else 19) as client:
+            found += batches(resumed(client, state) if state else client, None if turn == 5 else 5)
+            state = client.state_dict()
+        assert state["position"]["row"] == len(numbers(found))
+
+    assert numbers(found) == in_order(*lengths)
+    assert connect(address).sequence(3 * 300).token_ids == [300]
+    with pytest.raises(RequestError, match="There is no sequence 901"):
+        connect(address).sequence(3 * 300 + 1)
+
+
+def test_a_replay_is_passed_on_with_its_reshuffles_by_a_relay_that_imports_no_model_library(launch, connect):
+    replay = launch("serve", "--replay", RECORDING, "--epochs", 3, "--port", 0).ready()
+    direct = connect(replay.address, batch_size=1)
+    expected, states = [], []
+    with contextlib.suppress(EndOfStream):
+        while True:
+            expected += rows_of([direct.next_batch()])
+            states.append(direct.state_dict())
+    command = [sys.executable, "-X", "importtime", "-m", "activation_server", "relay", replay.address, "--port", "0"]
+    with (
+        tempfile.TemporaryFile("w+") as imports,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=imports, text=True) as process,
+    ):
+        try:
+            address = process.stdout.readline().split()[-1]
+            late = len(expected) * 2 // 3 + 3
+            client = resumed(connect(address, batch_size=1), states[late - 1])
+            assert rows_of(batches(client)) == expected[late:]
+            assert client.state_dict() == states[-1]
+            assert rows_of(batches(connect(address, batch_size=1, start="beginning"))) == expected
+            held_out = [batches(connect(each, split="validation", batch_size=1)) for each in (address, replay.address)]
+            assert rows_of(held_out[0]) == rows_of(held_out[1]) != []
+            foreign = states[late]["position"] | {"page": states[late]["position"]["page"] ^ 1 << 30}
+            with pytest.raises(StateMismatchError, match="another recording"):
+                resumed(connect(address), moved(states[late], **foreign)).next()
+            with pytest.raises(RequestError, match="has no models"):
+                client.activations("abc")
+            with pytest.raises(ServerError, match="format 1"):
+                client.sequence(0)
+        finally:
+            process.kill()
+        imports.seek(0)
+        packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in imports}
+    assert "grpc" in packages and not packages & {"transformers", "datasets"}
+
+
+def test_a_slow_lookup_holds_up_neither_batches_nor_other_lookups(numbered, relay, connect, background, tmp_path):
+    server = numbered(gate=tmp_path / "gate", gate_at="tracing").ready()
+    address = relay(server.address).ready().address
+    traced = background(connect(address).sequence, 7)
+    eventually(lambda: "tracing" in server.stdout)
+
+    with pytest.raises(RequestError, match="has no models"):
+        connect(address).activations("abc")
+    assert numbers(batches(connect(address), 2)) == list(range(16)) and not traced.done()
+    (tmp_path / "gate").touch()
+    assert traced.result(90).token_ids == [7]
+
+
+def test_each_end_has_its_own_token_and_certificate(launch, relay, connect, tmp_path):
+    (far, far_key), (near, near_key) = write_certificate(tmp_path / "far"), write_certificate(tmp_path / "near")
+    arguments = ("serve", "--replay", RECORDING, "--port", 0, "--tls-cert", far, "--tls-key", far_key)
+    upstream = f"localhost:{launch(*arguments, environment={'ACTIVATION_TOKEN': 'far'}).ready().port}"
+    both = {"ACTIVATION_TOKEN": "near", "ACTIVATION_UPSTREAM_TOKEN": "far"}
+    good = relay(upstream, "--upstream-tls", far, "--tls-cert", near, "--tls-key", near_key, environment=both)
+    same = relay(upstream, "--upstream-tls", far, environment={"ACTIVATION_TOKEN": "far"})
+    refused = {
+        "ACTIVATION_UPSTREAM_TOKEN": relay(upstream, "--upstream-tls", far, environment={"ACTIVATION_TOKEN": "near"}),
+        "PEM file as --upstream-tls": relay(upstream, "--upstream-tls", near, environment=both),
+        "the relay's own address": relay(upstream, "--port", upstream.partition(":")[2]),
+        "must be HOST:PORT": relay("localhost"),
+    }
+
+    assert len(connect(f"localhost:{good.ready().port}", token="near", tls=near).next()) and same.ready()
+    with pytest.raises(AuthenticationError):
+        connect(f"localhost:{good.port}", token="far", tls=near).next()
+    for words, process in refused.items():
+        assert process.wait() == 1 and words in process.stderr
+
+
+def serve_as_released(stream):
+    info_of = service.info_of
+
+    def without_the_field(*arguments):
+        info = info_of(*arguments)
+        info.serves_relays = False
+        return info
+
+    service.info_of = without_the_field
+    serve_numbered(stream)
+
+
+def test_a_server_that_tells_no_positions_is_refused(spawn, relay):
+    process = relay(spawn(serve_as_released, Numbered()).address)
+
+    assert process.wait() == 1 and "Upgrade that server" in process.stderr and not process.stdout
