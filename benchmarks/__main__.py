@@ -13,6 +13,7 @@ PARTS = {
     "memory": "the shuffle buffer's peak",
     "tokenizing": "tokens a second from text",
     "shards": "two shards on Ray, with no network but loopback",
+    "relay": "eight trainers behind a relay, over a link that carries 1.5 streams",
     "latency": "the wire with 10 ms of round trip; needs root, so it runs only if named",
 }
 

@@ -1,15 +1,20 @@
 """Numbered shards as plain processes, behind the real front. Only Ray's part is left out."""
 
+import asyncio
 import dataclasses
 import os
 from pathlib import Path
 
+import grpc
 import numpy as np
 
+from activation_client.stream.endpoint import Endpoint
 from activation_server.cluster.front import Front
 from activation_server.cluster.shard import ShardState
 from activation_server.cluster.supervisor import Member
 from activation_server.rpc.access import Access
+from activation_server.rpc.methods import LOOKUPS
+from activation_server.rpc.requests import Refusal
 from activation_server.rpc.server import serve
 from activation_server.stream.one_shard import OneShard
 from tests.serving.numbered import PAGE_ROWS, Numbered, values
@@ -27,7 +32,9 @@ class NumberedShard(Numbered):
             return
         for step in super().read(start):
             if step.rows:
-                acts = values(step.rows.labels["sequence"] * self.shards + self.shard, range(self.n_sites), d_model=self.d_model)
+                acts = values(
+                    step.rows.labels["sequence"] * self.shards + self.shard, range(self.n_sites), d_model=self.d_model
+                )
                 step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, values=self.flat(acts)))
             yield step
 
@@ -67,6 +74,21 @@ class ListedSupervisor:
     start = check = epoch_rows = waiting
 
 
+class ListedFront(Front):
+    """It asks the shards over gRPC, in Ray's place."""
+
+    async def _ask(self, shard, _, method, message):
+        request_type, response_type = LOOKUPS[method]
+        endpoint = Endpoint(f"127.0.0.1{self._supervisor.addresses()[shard]}", None, tls=False)
+        try:
+            found = await asyncio.to_thread(
+                endpoint.call_once, method, request_type.FromString(message), response_type, 60
+            )
+        except grpc.RpcError as error:
+            raise Refusal(error.details(), error.code()) from None
+        return found.SerializeToString()
+
+
 def serve_front(path):
-    serve(Front(ListedSupervisor(path)), Access(port=0))
+    serve(ListedFront(ListedSupervisor(path)), Access(port=0))
     os._exit(0)

@@ -18,8 +18,9 @@ from activation_client import (
     StreamTimeoutError,
 )
 from activation_client.state import State
+from activation_client.stream.shard_order import ShardOrder
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc import service
+from activation_server.rpc import service, session
 from tests.cluster.numbered import in_order
 from tests.cluster.test_reading import Service
 from tests.servers import eventually
@@ -27,6 +28,7 @@ from tests.serving.calls import status
 from tests.serving.numbered import Numbered, numbers, serve_numbered
 from tests.serving.proxy import Proxy
 from tests.serving.test_access import write_certificate
+from tests.serving.test_schedule import STEP, TICK, World
 from tests.streams import batches, rows_of
 
 RECORDING = Path(__file__).parents[1] / "recording" / "format-1"
@@ -48,8 +50,13 @@ def resumed(client, state):
     return client
 
 
-def test_rows_cross_the_link_once_and_the_last_reach_smaller_batches(numbered, relay, connect, background):
-    server = numbered(n_rows=103, d_model=4096, batch_size=16).ready()
+def serve_as_if_remote(stream):
+    session.HAS_RINGS = False
+    serve_numbered(stream)
+
+
+def test_rows_cross_the_link_once_and_the_last_reach_smaller_batches(spawn, relay, connect, background):
+    server = spawn(serve_as_if_remote, Numbered(n_rows=103, d_model=4096, batch_size=16)).ready()
     with Proxy(server.port) as link:
         first = relay(link.address, "--min-trainers", 3).ready()
         second = relay(first.address, "--batch-size", 5).ready()
@@ -157,6 +164,29 @@ def test_states_go_to_and_fro_before_shards_with_true_row_counts(spawn, relay, c
     assert connect(address).sequence(3 * 300).token_ids == [300]
     with pytest.raises(RequestError, match="There is no sequence 901"):
         connect(address).sequence(3 * 300 + 1)
+
+
+def test_rows_are_counted_truly_where_only_some_shards_took_the_guessed_counts():
+    order = ShardOrder([50, 50], knows_row=True)
+    for shard, row in enumerate((50, 30)):
+        order.add(shard, pb.Offer(runs=[pb.Offer.Run(start=pb.Position(page=shard, row=row), rows=10)]))
+
+    assert order.next(4).rows == 4 and order.position.row == 104
+
+
+@pytest.mark.parametrize(("link_share", "passes"), [(0.1, 2), (0.8, 1)])
+def test_a_slow_trainer_gets_its_own_pass_only_while_the_link_has_room(link_share, passes):
+    """Steps take no time, because their rows were fetched ahead. The slow trainer reads a step's rows in two ticks."""
+    world = World(reads_link=True)
+    finish_step, seconds = world.schedule.finish_step, link_share * 2 * TICK
+    world.schedule.finish_step = lambda pass_, runs, rows, now: finish_step(
+        pass_, runs, rows, pass_.stepped_at, seconds
+    )
+
+    fast, slow = world.train({world.join(0): 1, world.join(0): 2}, seconds=20)
+
+    assert len(world.schedule.passes) == passes and slow > 10 * STEP
+    assert passes == 2 or fast - slow <= world.window + STEP
 
 
 def test_a_replay_is_passed_on_with_its_reshuffles_by_a_relay_that_imports_no_model_library(launch, connect):
