@@ -1,5 +1,6 @@
 """Trainers and servers are upgraded at different times, so each must work with the other's release 92aa616."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -32,14 +33,39 @@ def environment_of(root):
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(root / "client"), str(root / "server")])}
 
 
-@pytest.mark.parametrize(("client", "server"), [("released", "today"), ("today", "released")])
-def test_a_client_gets_the_released_stream_from_the_other_releases_server(roots, tmp_path, client, server):
-    serve = [sys.executable, "-c", SERVER, roots[server], "serve", "mixed.toml", "--port", "0", "--state-dir", tmp_path]
-    with subprocess.Popen(serve, cwd=INPUTS, env=environment_of(roots[server]), stdout=subprocess.PIPE) as process:
+def command_of(root, *arguments):
+    return [sys.executable, "-c", SERVER, root, *arguments, "--port", "0"]
+
+
+@contextlib.contextmanager
+def listening(root, *arguments):
+    """Gives the address."""
+    command = command_of(root, *arguments)
+    with subprocess.Popen(command, cwd=INPUTS, env=environment_of(root), stdout=subprocess.PIPE) as process:
         try:
             line = process.stdout.readline().decode()
             assert line.startswith("listening on ")
-            train = [sys.executable, "-m", "tests.golden.trainer", line.split()[-1], roots[client]]
-            subprocess.run(train, cwd=TODAY, env=environment_of(roots[client]), check=True, timeout=150)
+            yield line.split()[-1]
         finally:
             process.kill()
+
+
+def train(root, address):
+    command = [sys.executable, "-m", "tests.golden.trainer", address, root]
+    subprocess.run(command, cwd=TODAY, env=environment_of(root), check=True, timeout=150)
+
+
+def test_the_released_client_gets_its_stream_from_todays_server_and_through_a_relay(roots, tmp_path):
+    with listening(TODAY, "serve", "mixed.toml", "--state-dir", tmp_path) as address:
+        train(roots["released"], address)
+        with listening(TODAY, "relay", address) as relay:
+            train(roots["released"], relay)
+
+
+def test_the_released_server_serves_todays_client_and_a_relay_says_to_upgrade_it(roots, tmp_path):
+    with listening(roots["released"], "serve", "mixed.toml", "--state-dir", tmp_path) as address:
+        train(TODAY, address)
+        command = command_of(TODAY, "relay", address)
+        relay = subprocess.run(command, env=environment_of(TODAY), capture_output=True, text=True, timeout=150)
+
+    assert relay.returncode == 1 and "Upgrade that server" in relay.stderr

@@ -20,7 +20,7 @@ from activation_client import (
 from activation_client.state import State
 from activation_client.stream.shard_order import ShardOrder
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc import service, session
+from activation_server.rpc import session
 from tests.cluster.numbered import in_order
 from tests.cluster.test_reading import Service
 from tests.servers import eventually
@@ -102,7 +102,7 @@ def test_a_pass_that_waits_or_is_refused_holds_up_no_other(numbered, relay, conn
         assert numbers(rest.result(90)) == list(range(500_008, 500_808))
 
 
-def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay, connect, tmp_path):
+def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay, connect, background, tmp_path):
     gate, flags = tmp_path / "gate", ("--window-bytes", 2000)
     server = numbered()
     port, upstream = server.port, server.address
@@ -127,6 +127,15 @@ def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay
             found.append(client.next_batch())
     with pytest.raises(StateMismatchError, match="restart the relay"):
         connect(second.address).sequence(0)
+
+    server.kill()
+    gate.unlink()
+    server = numbered(port=port, gate=gate, exits_while_loading=True)
+    failing = background(connect(second.address, start="beginning").next)
+    eventually(lambda: any("loading the weights" in line.waiting for line in status(second.address).trainers))
+    gate.touch()
+    with pytest.raises(ServerError, match=f"the upstream {upstream}: .*a library gave up"):
+        failing.result(90)
 
     for n_rows in (800, 880):  # The end that the relay has seen is not the end for good.
         server.kill()
@@ -176,14 +185,14 @@ def test_rows_are_counted_truly_where_only_some_shards_took_the_guessed_counts()
 
 @pytest.mark.parametrize(("link_share", "passes"), [(0.1, 2), (0.8, 1)])
 def test_a_slow_trainer_gets_its_own_pass_only_while_the_link_has_room(link_share, passes):
-    """Steps take no time, because their rows were fetched ahead. The slow trainer reads a step's rows in two ticks."""
+    """Steps take no time, because their rows were fetched ahead. The slow trainer reads a step's rows in four ticks."""
     world = World(reads_link=True)
-    finish_step, seconds = world.schedule.finish_step, link_share * 2 * TICK
+    finish_step, seconds = world.schedule.finish_step, link_share * 4 * TICK
     world.schedule.finish_step = lambda pass_, runs, rows, now: finish_step(
         pass_, runs, rows, pass_.stepped_at, seconds
     )
 
-    fast, slow = world.train({world.join(0): 1, world.join(0): 2}, seconds=20)
+    fast, slow = world.train({world.join(0): 1, world.join(0): 4}, seconds=20)
 
     assert len(world.schedule.passes) == passes and slow > 10 * STEP
     assert passes == 2 or fast - slow <= world.window + STEP
@@ -257,21 +266,3 @@ def test_each_end_has_its_own_token_and_certificate(launch, relay, connect, tmp_
         connect(f"localhost:{good.port}", token="far", tls=near).next()
     for words, process in refused.items():
         assert process.wait() == 1 and words in process.stderr
-
-
-def serve_as_released(stream):
-    info_of = service.info_of
-
-    def without_the_field(*arguments):
-        info = info_of(*arguments)
-        info.serves_relays = False
-        return info
-
-    service.info_of = without_the_field
-    serve_numbered(stream)
-
-
-def test_a_server_that_tells_no_positions_is_refused(spawn, relay):
-    process = relay(spawn(serve_as_released, Numbered()).address)
-
-    assert process.wait() == 1 and "Upgrade that server" in process.stderr and not process.stdout

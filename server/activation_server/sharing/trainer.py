@@ -100,7 +100,8 @@ class Trainer:
         """
         cursor = self.cursor
         start, skipped_before, said_at = self.place(), cursor.skipped_rows, time.monotonic()
-        runs, taken = [], 0
+        runs: list[Rows] = []
+        taken = 0
         while taken < global_batch:
             found = self._read(global_batch - taken)
             if found is Wait.END:
