@@ -71,7 +71,7 @@ def test_rows_cross_the_link_once_and_the_last_reach_smaller_batches(spawn, rela
 
 
 def test_only_passes_with_trainers_are_the_upstreams_trainers(endless, relay, connect):
-    address = relay(endless.address, "--window-bytes", 4000).ready().address
+    address = relay(endless.address, "--window-bytes", 20_000).ready().address
     assert not status(address).passes
     client = connect(address)
     found = batches(client, 3)
@@ -79,8 +79,8 @@ def test_only_passes_with_trainers_are_the_upstreams_trainers(endless, relay, co
     client.close()
     eventually(lambda: not status(endless.address).trainers)
 
-    found += batches(resumed(connect(address), client.state_dict()), 30)
-    assert numbers(found) == list(range(33 * 8)) and len(status(address).passes) == 1
+    found += batches(resumed(connect(address), client.state_dict()), 50)
+    assert numbers(found) == list(range(53 * 8)) and len(status(address).passes) == 1
 
 
 def test_a_pass_that_waits_or_is_refused_holds_up_no_other(numbered, relay, connect, background):
