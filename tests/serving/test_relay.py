@@ -127,6 +127,7 @@ def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay
             found.append(client.next_batch())
     with pytest.raises(StateMismatchError, match="restart the relay"):
         connect(second.address).sequence(0)
+    assert second.stderr.count("A pass cannot go on") < 5  # Not again and again for the trainer that has paused.
 
     server.kill()
     gate.unlink()

@@ -83,7 +83,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_ray_arguments(serve)
     add_config_arguments(serve)
 
-    relay = command("relay", "Serve another server's stream to this host's trainers, over one connection.")
+    relay = command(
+        "relay", "Serve another server's stream to this host's trainers, so that rows cross the network once."
+    )
     relay.add_argument(
         "upstream", metavar="ADDRESS", help="its HOST:PORT; it is sent $ACTIVATION_UPSTREAM_TOKEN, or $ACTIVATION_TOKEN"
     )

@@ -150,7 +150,9 @@ class HarvestLoop:
         except (PositionError, UpstreamError) as error:
             log.warning("A pass cannot go on: %s", error)
             refusal = type(error)(str(error))  # Without the frames, which hold the pass's memory.
-            self.refusals.update({cursor: refusal for cursor in pass_.cursors if cursor.position == pass_.origin})
+            # If it has served, its origin is not at fault, and its trainers would meet the same error in another pass.
+            refused = [cursor for cursor in pass_.cursors if pass_.has_served or cursor.position == pass_.origin]
+            self.refusals.update(dict.fromkeys(refused, refusal))
             for cursor in self.refusals.keys() & set(self.schedule.cursors):
                 self.schedule.leave(cursor)
             if pass_ in self.schedule.passes:
