@@ -45,7 +45,7 @@ class Queries(ABC):
 
     def sequence(self, id: Any) -> Any:
         """The `TracedSequence` behind a value of `Batch.sequence`, or a list of them for a list or a tensor of ids."""
-        if isinstance(id, list | tuple | range) or (getattr(id, "ndim", 0) and len(id) != 1):
+        if isinstance(id, list | tuple | range) or np.ndim(id):
             ids = listed_ids(id)
             found = {each: self.sequence(each) for each in set(ids)}
             return [found[each] for each in ids]

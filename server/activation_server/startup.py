@@ -8,7 +8,7 @@ from typing import Protocol
 
 from activation_client.disk.recording_format import Manifest
 from activation_server.config import Config
-from activation_server.prompts.prompter import LocalPrompter, Prompter
+from activation_server.prompts.prompter import Prompter
 from activation_server.recording.destination import Destination
 from activation_server.recording.live_recording import LiveRecording
 from activation_server.recording.recorder import estimate_epoch_rows, with_recorded_factors
@@ -41,7 +41,7 @@ class RunningShards(Directory, Protocol):
 
 def open_live(config: Config, report: Report) -> Served:
     live = set_up_live(config, report)
-    return _served_live(config, live, LocalPrompter(config, live))
+    return _served_live(config, live, Prompter(config, live))
 
 
 def open_shard(
@@ -49,7 +49,7 @@ def open_shard(
 ) -> tuple[Served, LiveStream]:
     """If it `is_recorded`, the recorder is its only trainer."""
     live = set_up_live(config, report, 1 if is_recorded else None, shard, agree)
-    stream, prompter = OneShard(live, shard, config.shards), None if shard else LocalPrompter(config, live)
+    stream, prompter = OneShard(live, shard, config.shards), Prompter(config, live, shard)
     if not is_recorded:
         return _served_live(config, stream, prompter), live
     policy = _policy(config, stream)
@@ -112,7 +112,7 @@ def open_recorder(
         live = set_up_live(config, report, buffers=1)
         writer = Writer(destination, found, live, max_file_bytes)
         return Recorder(
-            config, live, destination, writer, partial(estimate_epoch_rows, live), partial(LocalPrompter, config, live)
+            config, live, destination, writer, partial(estimate_epoch_rows, live), partial(Prompter, config, live)
         )
     shards = start_shards(config, report)
     upstream = OwnShards(shards)

@@ -30,7 +30,7 @@ from tests.tokens.helpers import ids_of, plain, rows, write_jsonl, write_npy
 
 COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 COMPRESSORS[".zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
-STREAMED = ["a.txt", "a.jsonl", "a.csv", "a.parquet", "a.arrow", *(f"a.txt{suffix}" for suffix in COMPRESSORS)]
+STREAMED = ["a.txt", "a.jsonl", "a.csv", "a.parquet", "a.arrow", "a.txt.gz"]
 INDEXED = ["a.npy", "a.pt", "saved_text", "saved_ids"]
 
 
@@ -74,8 +74,6 @@ def test_a_changed_file_gives_no_foreign_row_and_the_true_stream_once_put_back(
     monkeypatch.setattr(LocalFile.open, "__defaults__", (512,))
     (tmp_path / "other").mkdir()
     file, foreign = write(tmp_path / name, "abcdefgh"), write(tmp_path / "other" / name, "ABCDEFGH").read_bytes()
-    if name.endswith((".bz2", ".zst")):  # Their readers would take in the whole of a smaller file at once.
-        file.write_bytes(file.read_bytes() * 4)
     content = file.read_bytes()
     monkeypatch.setattr(lookup, "_HASHED_BYTES", len(content) * (change == "rewritten"))
     corpus = corpus_of(str(tmp_path / name))

@@ -183,6 +183,8 @@ class Config(Table):
     """The precision of the forward pass. The wire always carries bfloat16."""
     compile: bool = True
     """On a GPU, compile the models' blocks."""
+    evaluation: bool = False
+    """Load the later blocks and the head too, so that trainers can evaluate. It does not change the stream."""
     trust_remote_code: bool = False
     """Let models run code from their repositories."""
     state_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("activation-server"))

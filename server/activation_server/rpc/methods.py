@@ -12,18 +12,21 @@ import grpc
 from activation_client import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, printable
-from activation_server.rpc.requests import MAX_TRAINERS, SUBSCRIBE_SECONDS, Refusal, parse
+from activation_server.rpc.requests import MAX_LOOKUP_BYTES, MAX_TRAINERS, SUBSCRIBE_SECONDS, Refusal, parse
 from activation_server.stream.rows import PositionError
 
 log = logging.getLogger(__name__)
 
 LOOKUPS: dict[str, tuple[Any, Any]] = {
+    "Evaluate": (pb.EvaluateRequest, pb.EvaluateResponse),
+    "GetSequences": (pb.GetSequencesRequest, pb.GetSequencesResponse),
     "GetActivations": (pb.GetActivationsRequest, pb.GetActivationsResponse),
     "GetInfo": (pb.GetInfoRequest, pb.GetInfoResponse),
     "GetSequence": (pb.GetSequenceRequest, pb.GetSequenceResponse),
 }
 """The methods that need the models or the data, and answer `waiting` until those are there."""
 
+_MOST_UPLOADED_BYTES = 4 * MAX_LOOKUP_BYTES  # Of all evaluations together.
 _MAX_DETAILS_BYTES = 2000  # Percent-encoding can triple it, and gRPC drops trailers past 8 KiB.
 
 
@@ -47,6 +50,8 @@ class Service(ABC):
         self.has_had_callers = False
         self._failure: str | None = None
         self._calls: set[asyncio.Task[Any]] = set()
+        self._uploads: dict[object, int] = {}
+        """The bytes that each evaluation holds."""
         self._streams: dict[object, _Stream] = {}
         """By `client_id`, or by the call itself if it gave none."""
 
@@ -81,7 +86,11 @@ class Service(ABC):
         async def stream(requests: object, context: Any) -> None:
             await self._guard(self._admit(context), context)
 
+        async def evaluate(requests: object, context: Any) -> bytes:
+            return await self._guard(self._evaluate(context), context) or b""
+
         methods = {method: unary(method) for method in (*LOOKUPS, "GetStatus")}
+        methods["Evaluate"] = grpc.stream_unary_rpc_method_handler(evaluate)
         methods["Stream"] = grpc.stream_stream_rpc_method_handler(stream)
         return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
 
@@ -118,6 +127,23 @@ class Service(ABC):
     async def _get_status(self, message: bytes) -> bytes:
         parse(message, pb.GetStatusRequest)
         return (await self.status()).SerializeToString()
+
+    async def _evaluate(self, context: Any) -> bytes:
+        """Serialized messages that are joined parse as their merger. A call that finds no room is made again."""
+        call, parts = _this_task(), []
+        self._uploads[call] = 0
+        try:
+            while (part := await context.read()) is not grpc.aio.EOF:
+                parts.append(part)
+                self._uploads[call] += len(part)
+                if self._uploads[call] > MAX_LOOKUP_BYTES:
+                    raise Refusal(f"The reconstruction is past the limit of {MAX_LOOKUP_BYTES:,} bytes. Lower batch_size.")
+                if len(self._uploads) > MAX_TRAINERS or sum(self._uploads.values()) > _MOST_UPLOADED_BYTES:
+                    raise Refusal("Other evaluations have taken all the room.", grpc.StatusCode.UNAVAILABLE)
+            message, parts = b"".join(parts), []
+            return await self.look_up("Evaluate", message)
+        finally:
+            del self._uploads[call]
 
     async def _admit(self, context: Any) -> None:
         request = await _read_subscription(context)

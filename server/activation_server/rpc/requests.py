@@ -75,6 +75,8 @@ MAX_BATCH_BYTES = 2 << 30
 LEAST_ALLOWANCE_BYTES = 4 << 30
 MAX_CREDIT = 64
 MAX_REQUEST_BYTES = 1 << 20
+MAX_LOOKUP_BYTES = 1 << 30
+"""Of an answer beside the stream, and of an evaluation's upload."""
 MAX_NAME_CHARACTERS = 200
 MAX_WORLD_SIZE = 4096
 SUBSCRIBE_SECONDS = 10

@@ -1,5 +1,6 @@
 """Answers trainers from a stream in this process."""
 
+from activation_server.rpc.lookups import Lookups
 import asyncio
 import collections
 import logging
@@ -37,48 +38,6 @@ from activation_server.storage import outages
 from activation_server.stream.interface import Report, Stream
 from activation_server.stream.rows import BEGINNING
 from activation_server.worker import Worker
-
-
-class Lookups:
-    """Each kind has a thread, because either may be slow and must delay neither batches nor the other."""
-
-    def __init__(self, stream: Stream, prompter: Prompter | None, harvest: Worker) -> None:
-        self._stream = stream
-        self._prompter = prompter
-        self._harvest = harvest
-        self._traces, self._prompts = Worker("trace"), Worker("prompt")
-
-    async def sequence(self, request: pb.GetSequenceRequest) -> pb.GetSequenceResponse:
-        try:
-            trace = await self._traces.run(self._stream.trace, request.sequence)
-        except IndexError as error:
-            raise Refusal(f"There is no sequence {request.sequence}. ({error})") from error
-        return pb.GetSequenceResponse(**vars(trace))
-
-    async def activations(self, request: pb.GetActivationsRequest) -> pb.GetActivationsResponse:
-        # One at a time, so that prompts and forward batches take turns however many prompts are waiting.
-        return await self._prompts.run(self._answer, request)
-
-    def _answer(self, request: pb.GetActivationsRequest) -> pb.GetActivationsResponse:
-        if self._prompter is None:
-            raise Refusal("This server replays a recording, and has no models. Ask a live server.")
-        try:
-            answer = self._prompter.answer(_given(request), lambda job: self._harvest.submit(job).result())
-        except InputError as error:
-            raise Refusal(str(error)) from error
-        description = self._stream.description
-        return pb.GetActivationsResponse(**vars(answer), factors=description.factors, widths=description.layout.widths)
-
-
-def _given(request: pb.GetActivationsRequest) -> Given:
-    match request.WhichOneof("prompt"):
-        case "text":
-            return request.text
-        case "conversation":
-            return [{"role": each.role, "content": each.content} for each in request.conversation.messages]
-        case "tokens":
-            return np.array(request.tokens.ids, np.int64)
-    raise Refusal("The request has no prompt.")
 
 
 log = logging.getLogger(__name__)

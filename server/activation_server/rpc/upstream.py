@@ -46,7 +46,8 @@ _RELAY_REMEDIES = {
 
 def shard_for(method: str, request: Any, shards: int) -> int:
     """The shard that answers one of `LOOKUPS`."""
-    return shard_of(request.sequence, shards) if method == "GetSequence" else 0
+    ids = [request.sequence] if method == "GetSequence" else getattr(request, "sequences", [])
+    return shard_of(ids[0], shards) if ids else 0
 
 
 class Upstream(ABC):

@@ -1,5 +1,6 @@
 """The stream as a function of its config, computed by running the models."""
 
+from activation_server.tokens.sequences import TokenSequence
 import collections
 import itertools
 import logging
@@ -62,6 +63,10 @@ _SEEK_SECONDS = 0.2
 _TRACE_AHEAD_TOKENS = 1 << 28  # Or a mistyped id would have a whole streamed corpus tokenized.
 
 
+class NotReadYet(IndexError):
+    """The sequence may exist, but is far past the data that has been read."""
+
+
 @dataclass(frozen=True)
 class _Launched:
     """A step whose rows may still be on their way from the GPU."""
@@ -98,7 +103,7 @@ class LiveStream:
         self._has_warned = False
         self.vocabulary = vocabulary
         self.harvester = harvester
-        self._scaler = scaler
+        self.scaler = scaler
         self._buffers = buffers
         self._seed = seed
         self._geometry = Geometry(config.capacity, config.rows_per_sequence)
@@ -125,9 +130,9 @@ class LiveStream:
         with bar, out_of_memory_explained():
             for number, batch in enumerate(forward_batches(self._corpus.validation, size)):
                 raw = kept_rows(self.harvester, batch)
-                fit = np.flatnonzero(self._filter.fit(self._scaler.marks(raw).cpu().numpy()))[: wanted - done]
+                fit = np.flatnonzero(self._filter.fit(self.scaler.marks(raw).cpu().numpy()))[: wanted - done]
                 here = slice(done, done + len(fit))
-                acts[here] = self._scaler.scale(raw).cpu()[fit]
+                acts[here] = self.scaler.scale(raw).cpu()[fit]
                 first = FIRST_VALIDATION_ID + number * size
                 labels[here] = Group(list(range(first, first + len(batch))), batch).labels()[fit]
                 done += len(fit)
@@ -141,16 +146,18 @@ class LiveStream:
             part = slice(first, first + self._config.batch_size)
             yield Rows(0, first, labels[part], to_bits(acts[order[part]]))
 
-    def trace(self, sequence: int) -> Trace:
+    def sequence(self, sequence: int) -> TokenSequence:
         if sequence >= FIRST_VALIDATION_ID:
-            found = self._corpus.validation.get(sequence - FIRST_VALIDATION_ID)
-        elif sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self._config.seq_len:
-            raise IndexError(
+            return self._corpus.validation.get(sequence - FIRST_VALIDATION_ID)
+        if sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self._config.seq_len:
+            raise NotReadYet(
                 f"the data has been read only to sequence {self.sequences.known:,}. "
                 "If the id is right, run `activation-server tokens` with this config, and restart the server"
             )
-        else:
-            found = self.sequences.get(sequence)
+        return self.sequences.get(sequence)
+
+    def trace(self, sequence: int) -> Trace:
+        found = self.sequence(sequence)
         shown = found.ids, found.is_conversation
         tokens, text = self.vocabulary.pieces(*shown), self.vocabulary.decode(*shown)
         return Trace(found.ids.tolist(), tokens, text, found.source)
@@ -218,7 +225,7 @@ class LiveStream:
             raw = self.harvester.run_packed(ids) if self._config.packing else self.harvester.run([one for [one] in ids])
             move = dealer.deal(first, groups, padded_length=raw.shape[1])
             raw = raw.flatten(0, 1)
-            collect = slots.exchange(move, (self._scaler.scale(raw), self._scaler.marks(raw)))
+            collect = slots.exchange(move, (self.scaler.scale(raw), self.scaler.marks(raw)))
             del raw
             harvested = sum(len(group.kept) for group in groups)
             first, kept = stop, kept + harvested

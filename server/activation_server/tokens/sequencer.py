@@ -110,6 +110,8 @@ class Sequencer:
             return document.padding is None and self._has_long_run(self._without_pad(document.value, False))
         if today.kind != "conversation" or document.kind != "conversation":
             return today.kind != document.kind
+        if document.size > MAX_CHARACTERS:  # It will be refused, and tokenizing it would take gigabytes.
+            return False
         old = new = None
         with suppress(InputError):
             old = vocabulary.encode_text(vocabulary.template(False).render(document.conversation)).tolist()

@@ -1,0 +1,89 @@
+"""The models' next-token losses with other activations spliced in, one site at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from activation_server.harvest.harvester import Harvester
+
+_LOGITS_AT_ONCE = 1 << 25
+LOGITS_BYTES = 4 * 4 * _LOGITS_AT_ONCE
+"""The most that the reduction holds, whatever the vocabulary: four pieces in float32."""
+
+
+@dataclass(frozen=True)
+class Splice:
+    """What to put into one sequence."""
+
+    ids: np.ndarray
+    served: np.ndarray
+    values: list[torch.Tensor]
+    """float32 [served positions, width] for each spliced site: not scaled, and centred if the stream is."""
+
+
+def score(
+    harvester: Harvester,
+    splices: list[Splice],
+    sites: list[int],
+    ablations: list[torch.Tensor],
+    is_centred: bool,
+    run: Callable[[Callable[[], Any]], Any],
+) -> list[np.ndarray]:
+    """float32 [sites, 4, scored positions] for each sequence: the clean, spliced and ablated loss, and the KL.
+
+    A position is scored if it is served and has a next token. Each forward pass is a job of its own for `run`.
+    """
+    ids = np.zeros((len(splices), max(len(each.ids) for each in splices)), np.int64)
+    served, scored = np.zeros((2, *ids.shape), bool)
+    for row, each in enumerate(splices):
+        length = len(each.ids)
+        ids[row, :length], served[row, :length], scored[row, : length - 1] = each.ids, each.served, each.served[:-1]
+    targets = torch.from_numpy(np.roll(ids, -1, axis=1)[scored])
+
+    def final_states(site: int, values: torch.Tensor | None) -> torch.Tensor:
+        change = None if values is None else partial(_put, values, torch.from_numpy(served), is_centred)
+        return run(lambda: harvester.final_states(site, ids, change)[torch.from_numpy(scored)])
+
+    found, clean_by_model = [], {}
+    for number, (site, ablation) in enumerate(zip(sites, ablations, strict=True)):
+        if (model := harvester.plan.sites[site][0]) not in clean_by_model:
+            clean_by_model = {model: final_states(site, None)}
+        spliced = final_states(site, torch.cat([each.values[number] for each in splices]))
+        states = clean_by_model[model], spliced, final_states(site, ablation)
+        found.append(run(partial(_reduce, partial(harvester.logits, site), *states, targets)))
+    return np.split(np.stack(found), scored.sum(axis=1).cumsum()[:-1], axis=2)
+
+
+def _put(values: torch.Tensor, served: torch.Tensor, is_centred: bool, clean: torch.Tensor) -> torch.Tensor:
+    """`clean` is [sequences, length, width]. A centred row gets back the mean that it had."""
+    values, served, changed = values.to(clean.device), served.to(clean.device), clean.clone()
+    if is_centred:
+        values = values + clean[served].float().mean(-1, keepdim=True)
+    changed[served] = values.to(clean.dtype)
+    return changed
+
+
+def _reduce(
+    logits: Callable[[torch.Tensor], torch.Tensor],
+    clean: torch.Tensor,
+    spliced: torch.Tensor,
+    ablated: torch.Tensor,
+    targets: torch.Tensor,
+) -> np.ndarray:
+    found = torch.zeros(4, len(targets), device=clean.device)
+    if not len(targets):
+        return found.cpu().numpy()
+    size = max(1, _LOGITS_AT_ONCE // logits(clean[:1]).shape[-1])
+    for part in (slice(first, first + size) for first in range(0, len(targets), size)):
+        wanted = targets[part, None].to(clean.device)
+        found[2, part] = -logits(ablated[part]).log_softmax(-1, torch.float32).gather(1, wanted)[:, 0]
+        before, after = (logits(states[part]).log_softmax(-1, torch.float32) for states in (clean, spliced))
+        found[0, part], found[1, part] = -before.gather(1, wanted)[:, 0], -after.gather(1, wanted)[:, 0]
+        # Some models mask ids with -inf, whose difference is NaN and whose probability is 0.
+        gaps = after.neg_().add_(before).masked_fill_(before.isinf(), 0)
+        found[3, part] = gaps.mul_(before.exp_()).sum(-1)
+    return found.cpu().numpy()
