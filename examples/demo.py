@@ -13,7 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from conversations import write_conversations
+
 HERE = Path(__file__).parent
+CONFIG = HERE / "smollm2-chat.toml"
 SERVER = [sys.executable, "-m", "activation_server"]
 TRAINER = [sys.executable, str(HERE / "train_crosscoder.py")]
 SWEEP = ["0.5", "1", "2"]
@@ -70,17 +73,19 @@ def sweep(config: Path, out: Path, flags: list[str]) -> None:
         found = json.loads((out / f"l1-{l1}" / "metrics.json").read_text())
         variance = ", ".join(f"{value:.3f}" for value in found["explained_variance"])
         print(f"{l1:>4} {found['steps'] * found['batch_size']:>9,} {found['l0']:>7.1f} {found['alive']:>6}  {variance}")
-    print(f"\nThe server harvested {status['harvested_rows']:,} rows for all three. Weights and plots are in {out}")
+    print(f"\nThe server harvested {status['harvested_rows']:,} rows for all three. Weights and reports are in {out}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the trainers.", allow_abbrev=False)
-    parser.add_argument("--config", type=Path, default=HERE / "smollm2.toml", metavar="FILE", help="the server's")
+    parser.add_argument("--config", type=Path, default=CONFIG, metavar="FILE", help="the server's")
     parser.add_argument("--out", type=Path, default=Path("build/demo"), metavar="DIR", help="(%(default)s)")
     args, flags = parser.parse_known_args()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: sys.exit(128 + number))  # Unwinds, and so stops the children.
     args.out.mkdir(parents=True, exist_ok=True)
+    if args.config == CONFIG:
+        write_conversations()
     # A new folder, so that all three start from the beginning and not from old checkpoints.
     sweep(args.config, Path(tempfile.mkdtemp(prefix="sweep-", dir=args.out)), flags)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from activation_client import BufferClient, RequestError, ServerError, Site
 from crosscoder import Crosscoder
-from evaluation import TOP_ROWS, Evaluation
+from validation import TOP_ROWS, Validation
 
 
 def relative_norms(model: Crosscoder) -> Tensor:
@@ -30,18 +30,21 @@ def plot_histogram(relative: Tensor, sites: Sequence[Site], path: Path) -> None:
     figure.savefig(path)
 
 
-def print_contexts(relative: Tensor, evaluation: Evaluation, texts: BufferClient) -> None:
-    """For the two latents that lean most to each site, and the two that are most evenly shared."""
-    candidates = (evaluation.fired >= TOP_ROWS).nonzero()[:, 0].tolist()
-    picked = [
-        latent
+def pick_latents(relative: Tensor, found: Validation) -> dict[int, float]:
+    """The two that lean most to each site and the two that are most evenly shared, with their relative norms."""
+    candidates = (found.fired >= TOP_ROWS).nonzero()[:, 0].tolist()
+    return {
+        latent: float(relative[latent])
         for target in (0, 0.5, 1)
         for latent in sorted(candidates, key=(relative - target).abs().tolist().__getitem__)[:2]
-    ]
+    }
+
+
+def print_contexts(latents: dict[int, float], found: Validation, texts: BufferClient) -> None:
     try:
-        for latent in dict.fromkeys(picked):
-            lines = [f"\nlatent {latent}: relative norm {relative[latent]:.2f}, in {evaluation.fired[latent]} rows"]
-            values, places = evaluation.top_values[:, latent].tolist(), evaluation.top_places[:, latent].tolist()
+        for latent, relative in latents.items():
+            lines = [f"\nlatent {latent}: relative norm {relative:.2f}, in {found.fired[latent]} rows"]
+            values, places = found.top_values[:, latent].tolist(), found.top_places[:, latent].tolist()
             for value, (sequence, position) in zip(values, places, strict=True):
                 lines.append(f"{value:8.2f}  {context(texts.sequence(sequence).tokens, position)}")
             print(*lines, sep="\n")

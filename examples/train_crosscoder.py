@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from activation_client import ActivationError, BufferClient, EndOfStream, fold_factors
+from activation_client import ActivationError, BufferClient, EndOfStream, RequestError, ServerError, fold_factors
 from crosscoder import Crosscoder
-from evaluation import Evaluation, evaluate, validation_batches
-from report import plot_histogram, print_contexts, relative_norms
+from page import latent_sections, write_page
+from validation import Validation, measure, validation_batches
+from report import pick_latents, plot_histogram, print_contexts, relative_norms
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 CPU = torch.device("cpu")
@@ -34,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights (%(default)s)")
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS", help="and validate (%(default)s)")
     parser.add_argument("--device", type=torch.device, help="by default, the accelerator if there is one")
-    parser.add_argument("--text-from", metavar="HOST:PORT", help="a live server, if the replay has no text")
+    parser.add_argument("--text-from", metavar="HOST:PORT", help="a live server for the report, beside a replay")
     args = parser.parse_args()
     for name in ("steps", "batch_size", "latents", "l1", "lr", "save_every"):
         if not 0 < getattr(args, name) < math.inf:
@@ -70,8 +71,8 @@ def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
     os.replace(file.name, path)
 
 
-def validate(model: Crosscoder, args: argparse.Namespace) -> Evaluation:
-    return evaluate(model, validation_batches(args.address, args.batch_size, args.device))
+def validate(model: Crosscoder, buffer: BufferClient, args: argparse.Namespace) -> Validation:
+    return measure(model, validation_batches(args.address, args.batch_size, args.device), len(buffer.info.roles))
 
 
 def train(buffer: BufferClient, args: argparse.Namespace) -> Crosscoder:
@@ -110,7 +111,7 @@ def train(buffer: BufferClient, args: argparse.Namespace) -> Crosscoder:
             states = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "stream": buffer.state_dict()}
             save_checkpoint(path, {"step": done, "settings": settings, **states})
             if done < args.steps:
-                bar.write(f"step {done}: {validate(model, args)}", file=sys.stderr)
+                bar.write(f"step {done}: {validate(model, buffer, args)}", file=sys.stderr)
     return model
 
 
@@ -118,14 +119,25 @@ def finish(model: Crosscoder, buffer: BufferClient, args: argparse.Namespace) ->
     torch.save(fold_factors(model.state_dict(), buffer.normalisation_factor), args.out / "crosscoder.pt")
     (args.out / "stream.json").write_text(buffer.info.to_json(), encoding="utf-8")
 
-    result, relative = validate(model, args), relative_norms(model)
+    result, relative = validate(model, buffer, args), relative_norms(model)
     metrics = {"explained_variance": result.explained_variance, "l0": result.l0, "alive": int((result.fired > 0).sum())}
-    (args.out / "metrics.json").write_text(json.dumps({name: getattr(args, name) for name in SETTINGS} | metrics))
     plot_histogram(relative[result.fired > 0], buffer.info.sites, args.out / "relative_norms.png")
-    print(f"After {args.steps * args.batch_size:,} rows: {result}")
-    with BufferClient(args.text_from or args.address) as texts:
-        texts.load_state_dict(buffer.state_dict())  # So that a server with other sequences is refused.
-        print_contexts(relative, result, texts)
+    print(summary := f"After {args.steps * args.batch_size:,} rows: {result}")
+    picked, sections, spliced = pick_latents(relative, result), [], None
+    with BufferClient(args.text_from or args.address, device=args.device) as server:
+        server.load_state_dict(buffer.state_dict())  # So that a server with other sequences is refused.
+        print_contexts(picked, result, server)
+        try:
+            sections = latent_sections(model, picked, result, server)
+            spliced = server.evaluate(lambda acts: model.decode(model.encode(acts)))
+        except (RequestError, ServerError) as error:  # A replay has no models, and a live server may not be whole.
+            print(f"The report is not complete. {error}", file=sys.stderr)
+    if spliced:
+        metrics |= {"loss_recovered": spliced.recovered.tolist(), "kl": spliced.kl.tolist()}
+        for site, recovered, kl in zip(spliced.sites, spliced.recovered, spliced.kl, strict=True):
+            print(f"Spliced into {site.model}: loss recovered {recovered:.3f}, KL {kl:.3f}")
+    (args.out / "metrics.json").write_text(json.dumps({name: getattr(args, name) for name in SETTINGS} | metrics))
+    write_page(args.out / "report.html", summary, args.out / "relative_norms.png", spliced, sections)
 
 
 def main() -> None:

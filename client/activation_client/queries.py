@@ -44,8 +44,11 @@ class Queries(ABC):
     def info(self) -> Info: ...
 
     def sequence(self, id: Any) -> Any:
-        """The `TracedSequence` behind a value of `Batch.sequence`, or a list of them for a list or a tensor of ids."""
-        if isinstance(id, list | tuple | range) or np.ndim(id):
+        """The `TracedSequence` behind a value of `Batch.sequence`, or a list of them for many ids.
+
+        A tensor with one element counts as one id.
+        """
+        if isinstance(id, list | tuple | range) or (np.ndim(id) and len(id) != 1):
             ids = listed_ids(id)
             found = {each: self.sequence(each) for each in set(ids)}
             return [found[each] for each in ids]

@@ -54,7 +54,7 @@ def apply(weights, acts):
 
 
 def test_the_saved_weights_work_on_the_models_own_activations_as_reported(serve, train, pair, tmp_path):
-    address = serve(epochs="forever", model_batch_size=64).address
+    address = serve(epochs="forever", model_batch_size=64, evaluation=True).address
     trainer = succeeds(train(address, "run", "--steps", 150, "--batch-size", 32, "--save-every", 1000))
     with BufferClient(address, split="validation", batch_size=64, device="cpu") as client:
         (batch,) = batches(client)
@@ -72,6 +72,9 @@ def test_the_saved_weights_work_on_the_models_own_activations_as_reported(serve,
     assert metrics["explained_variance"] == pytest.approx(explained.tolist(), abs=0.005) and explained[0] > 0.5
     assert metrics["l0"] == pytest.approx(stream_latents.count_nonzero().item() / 64, abs=0.1)
     assert (tmp_path / "run/relative_norms.png").read_bytes().startswith(b"\x89PNG")
+    page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert 0 < max(metrics["kl"]) < 10 and f"<td>{metrics['loss_recovered'][1]:.3f}</td>" in page
+    assert "&lt;bos&gt;" in page and "<bos>" not in page and not re.search(r'(src|href)="(?!data:)', page)
 
     shown = re.findall(r"latent (\d+): .*\n +([\d.]+)  (.*)\n", trainer.stdout)
     assert len(shown) >= 2
@@ -79,6 +82,7 @@ def test_the_saved_weights_work_on_the_models_own_activations_as_reported(serve,
         highest, row = stream_latents[:, int(latent)].max(0)
         tokens, position = sequences[row].tokens, batch.position[row]
         assert float(value) == pytest.approx(highest.item(), abs=0.006)
+        assert f'title="{value}"' in page
         assert context[1:].startswith(repr("".join(tokens[:position]) + f"[[{tokens[position]}]]")[1:-1])
 
 

@@ -1,5 +1,6 @@
 """`make recipes` runs this, and `make test` does not."""
 
+import numpy as np
 import json
 
 import pytest
@@ -45,3 +46,23 @@ def test_a_stream_that_ends_early_raises_and_saves_nothing(recipe, serve, tmp_pa
     with pytest.raises(StopIteration):
         recipe["train"](serve().address, tmp_path / "sae", **SIZES)
     assert not (tmp_path / "sae").exists()
+
+
+def test_evaluate_agrees_with_sae_lens_on_the_same_sae(serve, connect, pair, token_file):
+    from sae_lens import StandardSAE, StandardSAEConfig
+    from sae_lens.evals import get_recons_loss
+    from sae_lens.load_model import load_model
+    from sae_lens.saes.sae import SAEMetadata
+    from sae_lens.training.activation_scaler import ActivationScaler
+
+    torch.manual_seed(0)
+    hook, ids = "model.layers.1", torch.from_numpy(np.load(token_file))
+    sae = StandardSAE(StandardSAEConfig(d_in=32, d_sae=256, metadata=SAEMetadata(hook_name=hook, hook_head_index=None)))
+    address = serve(models=pair[:1], hook_point=hook, evaluation=True).address
+    ours = connect(address, sites=0, normalize=False).evaluate(sae, 64, split="train")
+    model = load_model("AutoModelForCausalLM", pair[0], "cpu", {"dtype": torch.float32})
+    theirs = get_recons_loss(sae, model, ActivationScaler(), ids, True, True, ignore_tokens=[2])
+
+    found = [ours.loss, ours.spliced_loss, ours.kl]
+    names = ["ce_loss_without_sae", "ce_loss_with_sae", "kl_div_with_sae"]
+    assert [float(each) for each in found] == pytest.approx([theirs[name][:, 1:8].mean().item() for name in names], rel=0.01)

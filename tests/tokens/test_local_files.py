@@ -28,8 +28,6 @@ from tests import tiny
 from tests.streams import batches
 from tests.tokens.helpers import ids_of, plain, rows, write_jsonl, write_npy
 
-COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
-COMPRESSORS[".zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
 STREAMED = ["a.txt", "a.jsonl", "a.csv", "a.parquet", "a.arrow", "a.txt.gz"]
 INDEXED = ["a.npy", "a.pt", "saved_text", "saved_ids"]
 
@@ -55,7 +53,7 @@ def write(path, letters):
             writer.write_table(table, 50)
     else:
         lines = ["text", *texts] if path.suffix == ".csv" else texts
-        path.write_bytes(COMPRESSORS.get(path.suffix, bytes)("\n".join(lines).encode()))
+        path.write_bytes((gzip.compress if path.suffix == ".gz" else bytes)("\n".join(lines).encode()))
     return path
 
 
