@@ -51,7 +51,7 @@ class Site(_message.Message):
     def __init__(self, model: _Optional[str] = ..., hook: _Optional[str] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version", "roles")
+    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version", "roles", "serves_relays")
     SITES_FIELD_NUMBER: _ClassVar[int]
     D_MODEL_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class Info(_message.Message):
     STD_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ROLES_FIELD_NUMBER: _ClassVar[int]
+    SERVES_RELAYS_FIELD_NUMBER: _ClassVar[int]
     sites: _containers.RepeatedCompositeFieldContainer[Site]
     d_model: int
     batch_size: int
@@ -72,7 +73,8 @@ class Info(_message.Message):
     std: bytes
     server_version: str
     roles: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ..., roles: _Optional[_Iterable[str]] = ...) -> None: ...
+    serves_relays: bool
+    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ..., roles: _Optional[_Iterable[str]] = ..., serves_relays: bool = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("reason", "healthy")
@@ -83,12 +85,14 @@ class Waiting(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., healthy: bool = ...) -> None: ...
 
 class GetInfoRequest(_message.Message):
-    __slots__ = ("expected", "reads_widths")
+    __slots__ = ("expected", "reads_widths", "start")
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     reads_widths: bool
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., reads_widths: bool = ...) -> None: ...
+    start: Position
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., reads_widths: bool = ..., start: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class GetInfoResponse(_message.Message):
     __slots__ = ("info", "waiting")
@@ -115,7 +119,7 @@ class StreamRequest(_message.Message):
     def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths", "wants_runs", "keeps_last_rows")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +134,8 @@ class Subscribe(_message.Message):
     SHARE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RUNS_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_LAST_ROWS_FIELD_NUMBER: _ClassVar[int]
     name: str
     split: Split
     batch_size: int
@@ -144,7 +150,9 @@ class Subscribe(_message.Message):
     share: Share
     client_id: bytes
     reads_widths: bool
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ...) -> None: ...
+    wants_runs: bool
+    keeps_last_rows: bool
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ..., wants_runs: bool = ..., keeps_last_rows: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("shard", "trainer_id")
@@ -244,7 +252,7 @@ class RingOffer(_message.Message):
     def __init__(self, socket_id: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot", "source_indices", "roles")
+    __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot", "source_indices", "roles", "runs")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -256,6 +264,7 @@ class BatchHeader(_message.Message):
     RING_SLOT_FIELD_NUMBER: _ClassVar[int]
     SOURCE_INDICES_FIELD_NUMBER: _ClassVar[int]
     ROLES_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
     start: Position
     end: Position
     rows: int
@@ -267,7 +276,8 @@ class BatchHeader(_message.Message):
     ring_slot: int
     source_indices: bytes
     roles: bytes
-    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., end: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., sequences: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., skipped_rows: _Optional[int] = ..., ring_slot: _Optional[int] = ..., source_indices: _Optional[bytes] = ..., roles: _Optional[bytes] = ...) -> None: ...
+    runs: _containers.RepeatedCompositeFieldContainer[Offer.Run]
+    def __init__(self, start: _Optional[_Union[Position, _Mapping]] = ..., end: _Optional[_Union[Position, _Mapping]] = ..., rows: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., sequences: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., skipped_rows: _Optional[int] = ..., ring_slot: _Optional[int] = ..., source_indices: _Optional[bytes] = ..., roles: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Offer.Run, _Mapping]]] = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("rows_left_out",)
@@ -298,7 +308,7 @@ class GetSequenceResponse(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetActivationsRequest(_message.Message):
-    __slots__ = ("expected", "text", "conversation", "tokens", "reads_widths")
+    __slots__ = ("expected", "text", "conversation", "tokens", "reads_widths", "add_generation_prompt", "prompts")
     class Message(_message.Message):
         __slots__ = ("role", "content")
         ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -321,28 +331,98 @@ class GetActivationsRequest(_message.Message):
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     text: str
     conversation: GetActivationsRequest.Conversation
     tokens: GetActivationsRequest.Tokens
     reads_widths: bool
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ..., reads_widths: bool = ...) -> None: ...
+    add_generation_prompt: bool
+    prompts: _containers.RepeatedCompositeFieldContainer[GetActivationsRequest]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ..., reads_widths: bool = ..., add_generation_prompt: bool = ..., prompts: _Optional[_Iterable[_Union[GetActivationsRequest, _Mapping]]] = ...) -> None: ...
 
 class GetActivationsResponse(_message.Message):
-    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting", "widths")
+    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting", "widths", "answers")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     FACTORS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[str]
     activations: bytes
     factors: _containers.RepeatedScalarFieldContainer[float]
     waiting: Waiting
     widths: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., widths: _Optional[_Iterable[int]] = ...) -> None: ...
+    answers: _containers.RepeatedCompositeFieldContainer[GetActivationsResponse]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., widths: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[GetActivationsResponse, _Mapping]]] = ...) -> None: ...
+
+class GetSequencesRequest(_message.Message):
+    __slots__ = ("expected", "sequences", "sites")
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    expected: Identity
+    sequences: _containers.RepeatedScalarFieldContainer[int]
+    sites: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Sequence(_message.Message):
+    __slots__ = ("id", "source_index", "token_ids", "roles", "served", "activations")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ROLES_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    source_index: int
+    token_ids: bytes
+    roles: bytes
+    served: bytes
+    activations: bytes
+    def __init__(self, id: _Optional[int] = ..., source_index: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., roles: _Optional[bytes] = ..., served: _Optional[bytes] = ..., activations: _Optional[bytes] = ...) -> None: ...
+
+class GetSequencesResponse(_message.Message):
+    __slots__ = ("sequences", "waiting")
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
+    waiting: Waiting
+    def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
+
+class EvaluateRequest(_message.Message):
+    __slots__ = ("expected", "sequences", "sites", "ablates_with_mean", "upload")
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    ABLATES_WITH_MEAN_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    expected: Identity
+    sequences: _containers.RepeatedScalarFieldContainer[int]
+    sites: _containers.RepeatedScalarFieldContainer[int]
+    ablates_with_mean: bool
+    upload: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ..., ablates_with_mean: bool = ..., upload: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Scores(_message.Message):
+    __slots__ = ("id", "values")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    values: bytes
+    def __init__(self, id: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
+
+class EvaluateResponse(_message.Message):
+    __slots__ = ("sequences", "waiting")
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.RepeatedCompositeFieldContainer[Scores]
+    waiting: Waiting
+    def __init__(self, sequences: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()

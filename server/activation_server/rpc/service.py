@@ -1,5 +1,6 @@
 """Answers trainers from a stream in this process."""
 
+from activation_server.rpc.lookups import Lookups
 import asyncio
 import collections
 import logging
@@ -19,6 +20,7 @@ from activation_server.rpc.requests import (
     Subscription,
     allowance_bytes,
     check_identity,
+    check_position,
     check_reads_widths,
     check_subscription,
     info_of,
@@ -27,6 +29,7 @@ from activation_server.rpc.requests import (
 from activation_server.rpc.session import BatchSession, Session
 from activation_server.rpc.shard_session import ShardSession
 from activation_server.rpc.status import status_of
+from activation_server.rpc.upstream import Upstream
 from activation_server.sharing.harvest_loop import HarvestLoop, PassLimit, wait_at_most
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Policy
@@ -35,48 +38,6 @@ from activation_server.storage import outages
 from activation_server.stream.interface import Report, Stream
 from activation_server.stream.rows import BEGINNING
 from activation_server.worker import Worker
-
-
-class Lookups:
-    """Each kind has a thread, because either may be slow and must delay neither batches nor the other."""
-
-    def __init__(self, stream: Stream, prompter: Prompter | None, harvest: Worker) -> None:
-        self._stream = stream
-        self._prompter = prompter
-        self._harvest = harvest
-        self._traces, self._prompts = Worker("trace"), Worker("prompt")
-
-    async def sequence(self, request: pb.GetSequenceRequest) -> pb.GetSequenceResponse:
-        try:
-            trace = await self._traces.run(self._stream.trace, request.sequence)
-        except IndexError as error:
-            raise Refusal(f"There is no sequence {request.sequence}. ({error})") from error
-        return pb.GetSequenceResponse(**vars(trace))
-
-    async def activations(self, request: pb.GetActivationsRequest) -> pb.GetActivationsResponse:
-        # One at a time, so that prompts and forward batches take turns however many prompts are waiting.
-        return await self._prompts.run(self._answer, request)
-
-    def _answer(self, request: pb.GetActivationsRequest) -> pb.GetActivationsResponse:
-        if self._prompter is None:
-            raise Refusal("This server replays a recording, and has no models. Ask a live server.")
-        try:
-            answer = self._prompter.answer(_given(request), lambda job: self._harvest.submit(job).result())
-        except InputError as error:
-            raise Refusal(str(error)) from error
-        description = self._stream.description
-        return pb.GetActivationsResponse(**vars(answer), factors=description.factors, widths=description.layout.widths)
-
-
-def _given(request: pb.GetActivationsRequest) -> Given:
-    match request.WhichOneof("prompt"):
-        case "text":
-            return request.text
-        case "conversation":
-            return [{"role": each.role, "content": each.content} for each in request.conversation.messages]
-        case "tokens":
-            return np.array(request.tokens.ids, np.int64)
-    raise Refusal("The request has no prompt.")
 
 
 log = logging.getLogger(__name__)
@@ -90,6 +51,8 @@ class Served:
     prompter: Prompter | None = None
     models_worker: Worker | None = None
     """The thread that runs the models, if that is not the one that reads `stream`."""
+    upstream: Upstream | None = None
+    """Where `stream` comes from, if that is another process. It answers every lookup but GetInfo."""
 
 
 class StreamService(Service):
@@ -102,6 +65,7 @@ class StreamService(Service):
         self._activity = "starting"
         self._loop: HarvestLoop | None = None
         self._lookups: Lookups | None = None
+        self._upstream: Upstream | None = None
         self._info = pb.Info()
         self._ready = asyncio.Event()
         self._sessions: list[Session] = []
@@ -115,6 +79,7 @@ class StreamService(Service):
         loop = HarvestLoop(served.stream, served.policy, served.pass_limit, worker, into_messages)
         await loop.harvest_validation()
         self._lookups = Lookups(served.stream, served.prompter, served.models_worker or worker)
+        self._upstream = served.upstream
         self._loop, self._info = loop, info_of(served.stream.description, loop.validation.end.row)
         self._ready.set()
         await announce()
@@ -133,11 +98,15 @@ class StreamService(Service):
             return response_type(waiting=self._starting()).SerializeToString()
         if request.HasField("expected"):
             check_identity(request.expected, self._info.identity)
+        if self._upstream and method != "GetInfo":
+            return (await self._upstream.pass_on(method, request)).SerializeToString()
         if method == "GetSequence":
             return (await self._lookups.sequence(request)).SerializeToString()
         check_reads_widths(request.reads_widths, self._loop.stream.description)
         if method == "GetActivations":
             return (await self._lookups.activations(request)).SerializeToString()
+        if request.HasField("start"):
+            self._loop.stream.check(check_position(request.start))
         response, description = pb.GetInfoResponse(info=self._info), self._loop.stream.description
         response.info.mean, response.info.std = description.mean.tobytes(), description.std.tobytes()
         return response.SerializeToString()
