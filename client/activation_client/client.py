@@ -65,7 +65,8 @@ class BufferClient:
         timeout: Seconds with no batch and no reported progress or hold, before `StreamTimeoutError`.
         token: By default, `$ACTIVATION_TOKEN`.
         tls: True to trust the public authorities, or the path of a PEM certificate to trust.
-        shared_memory: False sends the payload over gRPC even on the server's own host.
+        shared_memory: False sends the payload over the network even on the server's own host.
+        direct: False refuses the plain socket that a server with `--data-port` offers. So does `tls`.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class BufferClient:
         token: str | None = None,
         tls: bool | str | os.PathLike[str] = False,
         shared_memory: bool = True,
+        direct: bool = True,
     ) -> None:
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise RequestError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
@@ -105,6 +107,7 @@ class BufferClient:
             start=start,
             on_gap=on_gap,
             wants_ring=shared_memory and carriers.HAS_RINGS,
+            wants_direct=direct and carriers.HAS_DIRECT and not tls,
         )
         self._dtype = dtype
         self._device = device

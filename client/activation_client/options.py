@@ -46,6 +46,7 @@ def subscription(
     start: str | None,
     on_gap: str,
     wants_ring: bool,
+    wants_direct: bool,
 ) -> pb.Subscribe:
     world_size = whole_number("world_size", world_size, 1)
     if start is None:
@@ -65,6 +66,7 @@ def subscription(
         start=pb.Position() if start == "beginning" or split == "validation" else None,
         may_skip=on_gap == "skip",
         wants_ring=wants_ring,
+        wants_direct=wants_direct,
         follows_shards=True,
         reads_widths=True,
     )

@@ -14,7 +14,7 @@ class Worker:
     """Runs jobs in order. Unlike an executor's, its thread is a daemon: a long job must not keep the server up."""
 
     def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -33,9 +33,14 @@ class Worker:
         self._jobs.put(job)
         return future
 
+    def close(self) -> None:
+        """The thread ends after the jobs that it has been given."""
+        self._jobs.put(None)
+
     def _work(self) -> None:
-        while True:
-            self._jobs.get()()
+        while job := self._jobs.get():
+            job()
+            del job  # Or an idle thread would keep its last arguments and result alive.
 
 
 def _as_failure(error: BaseException) -> Exception:

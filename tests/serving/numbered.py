@@ -72,6 +72,7 @@ class Numbered:
     min_trainers: int = 1
     stall_timeout: float = 600.0
     port: int = 0
+    data_port: int | None = None
 
     @property
     def description(self):
@@ -156,7 +157,7 @@ def serve_numbered(stream):
     # Beside transformers' millions of objects a full collection is rare, so nothing large may depend on one.
     gc.freeze()
     gc.disable()
-    serve(StreamService(stream.open), Access(port=stream.port))
+    serve(StreamService(stream.open), Access(port=stream.port, data_port=stream.data_port))
     os._exit(0)
 
 

@@ -14,12 +14,15 @@ class Relay:
         self.flowing.set()
         self.cut_at = None
         """Once `bytes_down` passes this, the connection is reset."""
+        self.stall_at = None
+        """Once `bytes_down` passes this, that connection carries nothing more down, and stays open."""
         self._server_port = server_port
         self._bytes_per_second = bytes_per_second
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self._left_open = []
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.address = f"127.0.0.1:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -55,6 +58,9 @@ class Relay:
                     if self.cut_at is not None and self.bytes_down > self.cut_at:
                         self.cut_at = None
                         break
+                    if self.stall_at is not None and self.bytes_down > self.stall_at:
+                        self.stall_at = None
+                        return
                     if self._bytes_per_second:
                         time.sleep(len(data) / self._bytes_per_second)
                 sink.sendall(data)

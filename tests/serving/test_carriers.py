@@ -1,4 +1,4 @@
-"""The two ways that a payload travels: chunks over gRPC, and a ring of shared memory."""
+"""Payloads as chunks over gRPC, and through a ring of shared memory."""
 
 import contextlib
 import os
@@ -115,7 +115,9 @@ def test_256_trainers_that_start_together_keep_their_rings_under_a_limit_of_1024
             ring = carriers.attach_ring(started.ring, started.prefetch)
             send(pb.StreamRequest(ring_attached=pb.RingAttached()))
             send(credit(1))
-            assert next(ring.parts(first(responses, "header"))).tobytes() == FIRST_PAYLOAD
+            payload = np.zeros(len(FIRST_PAYLOAD), np.uint8)
+            list(ring.read(first(responses, "header"), [payload]))
+            assert payload.tobytes() == FIRST_PAYLOAD
 
         assert [each.shared_memory for each in status(server.address).trainers] == [True] * 256
 

@@ -1,7 +1,9 @@
 """One `Stream` call, to a server or to one of its shards."""
 
+import collections
 import queue
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -10,10 +12,10 @@ import numpy as np
 from activation_client import wire
 from activation_client.errors import ServerError
 from activation_client.stream import carriers, forks
-from activation_client.stream.endpoint import Endpoint
+from activation_client.stream.endpoint import Endpoint, log
 from activation_client.v1 import activations_pb2 as pb
 
-_NOTHING = np.zeros(0, np.uint8)
+_MOST_FAILED_SOCKETS = 2
 
 
 class Disconnected(Exception):
@@ -22,11 +24,13 @@ class Disconnected(Exception):
 
 @dataclass
 class Progress:
-    """What the trainer's thread sees of the calls while it waits."""
+    """What outlasts the calls. The trainer's thread looks at it while it waits."""
 
     reason: str = "connecting"
     silent_seconds: float = 0.0
     advances: int = 0
+    failed_sockets: collections.Counter[str] = field(default_factory=collections.Counter)
+    """By address: the direct sockets that have failed since a whole payload last came."""
 
 
 class Call:
@@ -36,6 +40,7 @@ class Call:
         """`label` goes before every reason for waiting."""
         self._endpoint, self._progress, self._label = endpoint, progress, label
         self._carrier: carriers.Carrier = carriers.Chunks(self._next)
+        self._direct: carriers.Direct | None = None
         self._is_cancelled = False
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.send(subscribe=subscribe)
@@ -60,23 +65,25 @@ class Call:
                 raise self.broke(f"sent a {kind} out of turn")
 
     def choose_carrier(self, started: pb.Started) -> None:
+        """The ring, or else the direct socket, or else chunks."""
         if started.HasField("ring") and (ring := carriers.attach_ring(started.ring, started.prefetch)):
             self._carrier = ring
             self.send(ring_attached=pb.RingAttached())
+        elif started.HasField("direct"):
+            self._attach_direct(started.direct)
 
     def read_payload(self, header: pb.BatchHeader, targets: list[np.ndarray]) -> None:
-        """Fills flat uint8 arrays, one after another. numpy copies without the GIL."""
-        parts, source = self._carrier.parts(header), _NOTHING
-        for target in targets:
-            while len(target):
-                if not len(source) and not len(source := next(parts, _NOTHING)):
-                    raise self.broke("sent chunks that do not add up to their batch")
-                size = min(len(source), len(target))
-                target[:size] = source[:size]
-                source, target = source[size:], target[size:]
-                self._progress.advances += 1
-        if len(source):
-            raise self.broke("sent chunks that do not add up to their batch")
+        """Fills flat uint8 arrays, one after another."""
+        progress = self._progress
+        try:
+            for _ in self._carrier.read(header, targets):
+                progress.advances, progress.silent_seconds = progress.advances + 1, 0.0
+        except carriers.WrongSize:
+            raise self.broke("sent a payload that is not the size of its batch") from None
+        except OSError as error:
+            progress.failed_sockets[self._endpoint.address] += 1
+            raise Disconnected(f"{self._label}the direct socket failed: {error}") from None
+        progress.failed_sockets.pop(self._endpoint.address, None)
 
     def broke(self, what: str) -> ServerError:
         return ServerError(f"{self._endpoint.address} {what}.")
@@ -84,6 +91,8 @@ class Call:
     def cancel(self) -> None:
         self._is_cancelled = True
         self._call.cancel()
+        if self._direct:
+            self._direct.cancel()
 
     def check_open(self) -> None:
         if self._is_cancelled:
@@ -93,7 +102,17 @@ class Call:
         self.cancel()
         self._requests.put(None)
         self._channel.close()
+        if self._direct:
+            self._direct.close()
         del self._carrier  # Now, because it may refer back to this call, and hold a ring.
+
+    def _attach_direct(self, offer: pb.DirectOffer) -> None:
+        if self._progress.failed_sockets[self._endpoint.address] >= _MOST_FAILED_SOCKETS:
+            message = "Batches will come over gRPC, because sockets to port %d of %s keep failing. Check the firewall."
+            log.warning(message, offer.port, self._endpoint.host)
+        elif direct := carriers.attach_direct(offer, self._endpoint.host):
+            self._carrier = self._direct = direct
+            self.send(direct_attached=pb.DirectAttached())
 
     def _next(self) -> bytes:
         try:
@@ -104,3 +123,15 @@ class Call:
             raise Disconnected(self._label + "the server ended the call") from None
         self._progress.silent_seconds = 0.0
         return message
+
+
+def choose_carriers(calls: list[Call], answers: list[pb.Started]) -> None:
+    """Side by side, so that ports that do not answer cost one wait in all."""
+    threads = [
+        threading.Thread(target=call.choose_carrier, args=(answer,), name="activation-carrier", daemon=True)
+        for call, answer in zip(calls, answers, strict=True)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

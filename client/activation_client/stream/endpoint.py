@@ -109,13 +109,17 @@ class Endpoint:
         self._options: list[tuple[str, Any]] = _OPTIONS
         self._tls_faults = _TLS_FAULTS if tls else {}
 
+    @property
+    def host(self) -> str:
+        return self.address.rpartition(":")[0].rpartition("/")[2].strip("[]")
+
     def of_shard(self, address: str) -> "Endpoint":
         """Shards hold the service's own certificate, so it is checked against the host that the trainer named."""
         shard, host = copy.copy(self), self.address.rpartition(":")[0]
         shard.address = host + address if address.startswith(":") else address
         shard._tls_faults = {}  # Something else may have taken the port of a shard that has moved.
         if self._tls:
-            shard._options = [*_OPTIONS, ("grpc.ssl_target_name_override", host.rpartition("/")[2].strip("[]"))]
+            shard._options = [*_OPTIONS, ("grpc.ssl_target_name_override", self.host)]
         return shard
 
     def open_channel(self) -> grpc.Channel:

@@ -10,7 +10,7 @@ import torch
 
 from activation_client.errors import EndOfStream, RequestError, ServerError
 from activation_client.layout import LABELS, RowLayout, read_labels
-from activation_client.stream.call import Call
+from activation_client.stream.call import Call, choose_carriers
 from activation_client.stream.endpoint import POLL_SECONDS
 from activation_client.stream.shard_order import ShardOrder, Span, place_of
 from activation_client.stream.to_device import Arrival, BatchMemory
@@ -99,8 +99,8 @@ class Shards:
             raise ServerError("The shards differ in their fingerprints or factors.")
         # Only a trainer that joins running ones gets different answers: each shard's oldest row.
         furthest = max((answer.start for answer in answers), key=place_of)
+        choose_carriers(calls, answers)
         for call, answer in zip(calls, answers, strict=True):
-            call.choose_carrier(answer)
             start = answer.start if place_of(answer.start) == place_of(furthest) else furthest
             call.send(begin=pb.Begin(start=start))
         self._takes = [_Takes(call, answer.prefetch) for call, answer in zip(calls, answers, strict=True)]

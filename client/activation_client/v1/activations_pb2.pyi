@@ -99,23 +99,25 @@ class GetInfoResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("subscribe", "credit", "ring_attached", "begin", "take", "end")
+    __slots__ = ("subscribe", "credit", "ring_attached", "begin", "take", "end", "direct_attached")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     RING_ATTACHED_FIELD_NUMBER: _ClassVar[int]
     BEGIN_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_ATTACHED_FIELD_NUMBER: _ClassVar[int]
     subscribe: Subscribe
     credit: Credit
     ring_attached: RingAttached
     begin: Begin
     take: Take
     end: End
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+    direct_attached: DirectAttached
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., direct_attached: _Optional[_Union[DirectAttached, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths", "wants_direct")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +132,7 @@ class Subscribe(_message.Message):
     SHARE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_DIRECT_FIELD_NUMBER: _ClassVar[int]
     name: str
     split: Split
     batch_size: int
@@ -144,7 +147,8 @@ class Subscribe(_message.Message):
     share: Share
     client_id: bytes
     reads_widths: bool
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ...) -> None: ...
+    wants_direct: bool
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ..., wants_direct: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("shard", "trainer_id")
@@ -179,6 +183,10 @@ class Credit(_message.Message):
     def __init__(self, batches: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
 
 class RingAttached(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DirectAttached(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -224,16 +232,18 @@ class Offer(_message.Message):
     def __init__(self, runs: _Optional[_Iterable[_Union[Offer.Run, _Mapping]]] = ..., last: bool = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("info", "prefetch", "ring", "start")
+    __slots__ = ("info", "prefetch", "ring", "start", "direct")
     INFO_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     RING_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     info: Info
     prefetch: int
     ring: RingOffer
     start: Position
-    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., prefetch: _Optional[int] = ..., ring: _Optional[_Union[RingOffer, _Mapping]] = ..., start: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+    direct: DirectOffer
+    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., prefetch: _Optional[int] = ..., ring: _Optional[_Union[RingOffer, _Mapping]] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., direct: _Optional[_Union[DirectOffer, _Mapping]] = ...) -> None: ...
 
 class RingOffer(_message.Message):
     __slots__ = ("socket_id", "secret")
@@ -242,6 +252,16 @@ class RingOffer(_message.Message):
     socket_id: bytes
     secret: bytes
     def __init__(self, socket_id: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class DirectOffer(_message.Message):
+    __slots__ = ("port", "secret", "reply")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    secret: bytes
+    reply: bytes
+    def __init__(self, port: _Optional[int] = ..., secret: _Optional[bytes] = ..., reply: _Optional[bytes] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
     __slots__ = ("start", "end", "rows", "payload_bytes", "token_ids", "sequences", "positions", "skipped_rows", "ring_slot", "source_indices", "roles")
@@ -377,7 +397,7 @@ class GetStatusResponse(_message.Message):
         restarts: int
         def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., harvested_rows_per_second: _Optional[float] = ..., restarts: _Optional[int] = ...) -> None: ...
     class Trainer(_message.Message):
-        __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id", "waiting")
+        __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id", "waiting", "direct")
         NAME_FIELD_NUMBER: _ClassVar[int]
         PEER_FIELD_NUMBER: _ClassVar[int]
         SPLIT_FIELD_NUMBER: _ClassVar[int]
@@ -390,6 +410,7 @@ class GetStatusResponse(_message.Message):
         SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
         ID_FIELD_NUMBER: _ClassVar[int]
         WAITING_FIELD_NUMBER: _ClassVar[int]
+        DIRECT_FIELD_NUMBER: _ClassVar[int]
         name: str
         peer: str
         split: Split
@@ -402,7 +423,8 @@ class GetStatusResponse(_message.Message):
         shared_memory: bool
         id: int
         waiting: str
-        def __init__(self, name: _Optional[str] = ..., peer: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., lag_rows: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., skipped_rows: _Optional[int] = ..., bottleneck: _Optional[str] = ..., detached: bool = ..., shared_memory: bool = ..., id: _Optional[int] = ..., waiting: _Optional[str] = ...) -> None: ...
+        direct: bool
+        def __init__(self, name: _Optional[str] = ..., peer: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., lag_rows: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., skipped_rows: _Optional[int] = ..., bottleneck: _Optional[str] = ..., detached: bool = ..., shared_memory: bool = ..., id: _Optional[int] = ..., waiting: _Optional[str] = ..., direct: bool = ...) -> None: ...
     class DroppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

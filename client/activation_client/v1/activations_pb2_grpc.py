@@ -54,7 +54,7 @@ class ActivationServiceServicer(object):
     def Stream(self, request_iterator, context):
         """One trainer's batches.
 
-        up:    Subscribe, then at most one RingAttached, then any number of Credit
+        up:    Subscribe, then at most one RingAttached or DirectAttached, then any number of Credit
         down:  Started, then for each unit of credit a BatchHeader and its chunks, and at last End
 
         Waiting may come before Started and between batches. If the trainer closes its side, the server sends the
@@ -62,7 +62,7 @@ class ActivationServiceServicer(object):
 
         A sharded service answers with Shards instead of Started. The trainer then calls each shard, with a Share:
 
-        up:    Subscribe, at most one RingAttached, Begin, any number of Take, and at most one End
+        up:    Subscribe, at most one RingAttached or DirectAttached, Begin, any number of Take, and at most one End
         down:  Started, then Offers, a BatchHeader and its chunks for each Take of rows, and End for End
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

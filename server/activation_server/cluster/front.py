@@ -118,4 +118,5 @@ def _merge_trainer(lines: list[Status.Trainer]) -> Status.Trainer:
     total.waiting = next((line.waiting for line in lines if line.waiting), "")
     total.detached = any(line.detached for line in lines)
     total.shared_memory = all(line.shared_memory for line in lines)
+    total.direct = not total.shared_memory and all(line.direct or line.shared_memory for line in lines)
     return total

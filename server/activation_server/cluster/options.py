@@ -45,7 +45,8 @@ class ClusterOptions:
                     "Give --host 0.0.0.0, and set ACTIVATION_TOKEN."
                 )
             host = other_node
-        return replace(front, host=host, port=self.shard_port + shard if self.shard_port else 0, metrics_port=None)
+        port, data_port = self.shard_port + shard if self.shard_port else 0, front.data_port and front.data_port + shard
+        return replace(front, host=host, port=port, metrics_port=None, data_port=data_port)
 
     def address_of(self, shard: int, port: int, node: str, is_with_front: bool) -> str:
         """On the front's host it has no host of its own: whichever name led to the front leads to it too."""

@@ -70,6 +70,9 @@ def build_parser() -> argparse.ArgumentParser:
     serve = command("serve", "Harvest activations and stream them. Trainers must send $ACTIVATION_TOKEN if it is set.")
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on; 0.0.0.0 for all (%(default)s)")
     serve.add_argument("--port", type=port, default=50051, help="0 picks a free one (%(default)s)")
+    serve.add_argument(
+        "--data-port", type=port, metavar="PORT", help="send batches on plain sockets, for speed; 0 picks a free one"
+    )
     serve.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics over HTTP")
     serve.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
     serve.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")

@@ -30,7 +30,13 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.max_file_bytes and arguments.record is None:
         raise InputError("--max-file-bytes (or --max-shard-bytes) goes with --record.")
     access = Access(
-        arguments.host, arguments.port, arguments.metrics_port, arguments.tls_cert, arguments.tls_key, read_token()
+        arguments.host,
+        arguments.port,
+        arguments.metrics_port,
+        arguments.tls_cert,
+        arguments.tls_key,
+        read_token(),
+        data_port=arguments.data_port,
     )
     with contextlib.ExitStack() as resources:
         serve(_service(arguments, access, resources), access)

@@ -22,6 +22,10 @@ from activation_server.units import format_bytes
 
 _WATCH_SECONDS = 1.0
 _PIPE_COLUMNS = 400  # So that no line is wrapped for grep.
+_WIRE_ADVICE = (
+    "gRPC limits a trainer. The direct carrier is faster: serve with --data-port and without TLS, "
+    "and let trainers reach that port."
+)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -78,6 +82,8 @@ def render(status: pb.GetStatusResponse) -> Group:
             "dropped": ", ".join(f"{n:,} {cause}" for cause, n in sorted(status.dropped.items()) if n) or "nothing",
             "memory": ", ".join(f"{name} {format_bytes(n)}" for name, n in sorted(status.memory_bytes.items())),
         }
+    if any(each.bottleneck == "wire" and not (each.direct or each.shared_memory) for each in status.trainers):
+        lines["advice"] = _WIRE_ADVICE
     for number, shard in enumerate(status.shards):
         lines[f"shard {number}"] = (
             f"{shard.state}, at {shard.address or 'no address yet'}, {shard.harvested_rows_per_second:,.0f} rows/s, "
@@ -102,6 +108,7 @@ def _trainers(status: pb.GetStatusResponse) -> Table:
             "validation": trainer.split == pb.SPLIT_VALIDATION,
             "detached": trainer.detached,
             "shared memory": trainer.shared_memory,
+            "direct": trainer.direct,
             f"waiting: {trainer.waiting}": trainer.waiting,
             f"skipped {trainer.skipped_rows:,}": trainer.skipped_rows,
         }

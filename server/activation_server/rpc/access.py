@@ -29,6 +29,8 @@ class Access:
     token: str | None = field(default=None, repr=False)
     is_private: bool = False
     """Only this server's own recorder calls, with a token that nobody else has."""
+    data_port: int | None = None
+    """For the direct carrier. 0 picks a free one."""
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

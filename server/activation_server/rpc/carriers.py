@@ -1,4 +1,4 @@
-"""The server's end of the ways in which a payload travels: as gRPC chunks, or through a ring of shared memory."""
+"""The server's end of the ways in which a payload travels: as gRPC chunks, through a ring, or on a socket."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,18 @@ import mmap
 import os
 import secrets
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Protocol
 
+import grpc
 import numpy as np
 
 from activation_client import wire
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc.requests import MAX_CREDIT
+from activation_server.rpc.data_port import SECRET_BYTES, DataPort
+from activation_server.rpc.requests import MAX_CREDIT, Refusal
 from activation_server.stream.rows import Rows
+from activation_server.worker import Worker
 
 _WORTH_A_MESSAGE = 1 << 20
 
@@ -86,6 +89,9 @@ _HANDOVER_SECONDS = 5
 _WORTH_A_THREAD_BYTES = 1 << 20
 _NO_SLOTS = np.zeros((0, 0), np.uint8)
 
+Write = Callable[[pb.BatchHeader, Iterable[bytes]], Awaitable[None]]
+"""Writes a header and its chunks to the gRPC stream."""
+
 
 class Carrier(Protocol):
     """Headers and credit always travel on the gRPC stream."""
@@ -95,8 +101,7 @@ class Carrier(Protocol):
     n_bytes: int
     """The memory that it holds."""
 
-    async def messages(self, header: pb.BatchHeader, runs: Iterable[Rows]) -> Iterable[bytes]:
-        """Sends the payload on its way, and returns what must be written to the gRPC stream."""
+    async def send(self, header: pb.BatchHeader, runs: Iterable[Rows], write: Write) -> None: ...
 
     def close(self) -> None: ...
 
@@ -106,8 +111,8 @@ class Chunks:
 
     name, most_credit, n_bytes = "gRPC", MAX_CREDIT, 0
 
-    async def messages(self, header: pb.BatchHeader, runs: Iterable[Rows]) -> Iterable[bytes]:
-        return itertools.chain([pb.StreamResponse(header=header).SerializeToString()], chunks(runs))
+    async def send(self, header: pb.BatchHeader, runs: Iterable[Rows], write: Write) -> None:
+        await write(header, chunks(runs))
 
     def close(self) -> None:
         pass
@@ -138,14 +143,14 @@ class Ring:
         self._handover = asyncio.create_task(self._hand_over(listener))
         self._handover.add_done_callback(lambda task: listener.close())
 
-    async def messages(self, header: pb.BatchHeader, runs: Iterable[Rows]) -> Iterable[bytes]:
+    async def send(self, header: pb.BatchHeader, runs: Iterable[Rows], write: Write) -> None:
         header.ring_slot = next(self._turns)
         parts, target = (rows.values for rows in runs), self._slots[header.ring_slot]
         if header.payload_bytes < _WORTH_A_THREAD_BYTES:
             copy_parts(parts, target)
         else:
             await asyncio.to_thread(copy_parts, parts, target)
-        return [pb.StreamResponse(header=header).SerializeToString()]
+        await write(header, ())
 
     def close(self) -> None:
         """Unmaps it now. A cancelled task and its traceback are a cycle, which may keep this object for hours."""
@@ -182,3 +187,48 @@ async def _read_secret(link: socket.socket) -> bytes:
         async with asyncio.timeout(_HANDOVER_SECONDS):
             return await asyncio.get_running_loop().sock_recv(link, 64)
     return b""
+
+
+class Direct:
+    """A TCP socket, to which a thread writes straight from the window.
+
+    Each has its own thread, so a trainer that does not read blocks only that one. The limit on trainers bounds them.
+    """
+
+    name, most_credit, n_bytes = "a direct socket", MAX_CREDIT, 0
+
+    def __init__(self, data_port: DataPort) -> None:
+        secret, reply = secrets.token_bytes(SECRET_BYTES), secrets.token_bytes(16)
+        self.offer = pb.DirectOffer(port=data_port.port, secret=secret, reply=reply)
+        self.handed_over = False
+        self._data_port = data_port
+        data_port.expect(secret, self._take)
+
+    async def send(self, header: pb.BatchHeader, runs: Iterable[Rows], write: Write) -> None:
+        await write(header, ())
+        if not await self._worker.run(self._send_all, (rows.values.data for rows in runs)):
+            raise Refusal("The direct socket broke.", grpc.StatusCode.UNAVAILABLE)
+
+    def close(self) -> None:
+        self._data_port.forget(self.offer.secret)
+        if self.handed_over:
+            with contextlib.suppress(OSError):
+                self._link.shutdown(socket.SHUT_RDWR)  # Wakes the thread, which alone may close the descriptor.
+            self._worker.submit(self._link.close)
+            self._worker.close()
+
+    def _take(self, link: socket.socket) -> None:
+        link.setblocking(True)
+        with contextlib.suppress(OSError):  # macOS refuses it if the peer has gone.
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._link, self._worker, self.handed_over = link, Worker("direct"), True
+        self._worker.submit(self._send_all, [self.offer.reply])
+
+    def _send_all(self, parts: Iterable[bytes | memoryview]) -> bool:
+        """False if the socket broke. An error's traceback would keep the rows alive."""
+        try:
+            for part in parts:
+                self._link.sendall(part)
+        except OSError:
+            return False
+        return True

@@ -116,6 +116,7 @@ class Subscription:
     """Empty for all of them, in the server's order."""
     row_bytes: int
     wants_ring: bool
+    wants_direct: bool
     trainer_id: int
     """0 unless the trainer reads from shards."""
 
@@ -171,6 +172,7 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         sites=[] if sites == all_sites else sites,
         row_bytes=row_bytes,
         wants_ring=request.wants_ring,
+        wants_direct=request.wants_direct,
         trainer_id=request.share.trainer_id,
     )
 

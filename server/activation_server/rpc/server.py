@@ -15,9 +15,11 @@ from grpc_reflection.v1alpha import reflection
 from activation_client import wire
 from activation_server.errors import explain
 from activation_server.rpc.access import Access, TokenCheck, bind
+from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.methods import Service
 from activation_server.rpc.metrics import serve_metrics
 from activation_server.rpc.requests import MAX_REQUEST_BYTES
+from activation_server.rpc.service import StreamService
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,7 @@ async def listen(
     port = bind(server, access)
     if access.metrics_port is not None:
         _start_metrics(service, access, access.metrics_port)
+    data_port = _open_data_port(service, access)
     await server.start()
 
     async def announce() -> None:
@@ -84,10 +87,25 @@ async def listen(
             await asyncio.sleep(_LINGER_SECONDS)
         raise
     finally:
+        if data_port:
+            data_port.close()
         await checks.enter_graceful_shutdown()
         # A write to a dead link holds `stop` until a ping times out. The process is ending, and closes it anyway.
         stopping = asyncio.create_task(server.stop(grace=None))
         await asyncio.wait(asyncio.all_tasks() - earlier_tasks | {stopping}, timeout=_WIND_DOWN_SECONDS)
+
+
+def _open_data_port(service: Service, access: Access) -> DataPort | None:
+    """A front sends no rows, and leaves the port to its shards."""
+    if access.data_port is None or not isinstance(service, StreamService):
+        return None
+    if access.tls_cert:
+        # Python's ssl takes the GIL for each 16 KiB that it reads, so beside a training loop gRPC is much faster.
+        log.warning("--data-port is not opened, because the direct carrier is not encrypted. With TLS, gRPC is used.")
+        return None
+    service.data_port = DataPort(access, access.data_port)
+    log.info("The data port is %s.", access.address(service.data_port.port))
+    return service.data_port
 
 
 def _start_metrics(service: Service, access: Access, port: int) -> None:

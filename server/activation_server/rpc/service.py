@@ -13,6 +13,7 @@ from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
 from activation_server.prompts.prompter import Given, Prompter
 from activation_server.rpc.carriers import into_messages
+from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.methods import LOOKUPS, NoRoom, Service
 from activation_server.rpc.requests import (
     Refusal,
@@ -95,6 +96,8 @@ class Served:
 class StreamService(Service):
     """Opens a stream, runs its harvest loop, and gives each call a session."""
 
+    data_port: DataPort | None = None
+
     def __init__(self, opener: Callable[[Report], Served]) -> None:
         """`opener` does the slow part of starting."""
         super().__init__()
@@ -155,7 +158,7 @@ class StreamService(Service):
         level = logging.DEBUG if subscription.is_validation or request.share.shard else logging.INFO
         log.log(level, "Trainer %r has connected", subscription.name)
         try:
-            await session.run(ring_room)
+            await session.run(ring_room, self.data_port)
         finally:
             trainer.close()
             self._sessions.remove(session)

@@ -6,6 +6,7 @@ import logging
 import time
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,8 @@ from activation_client.layout import RowLayout, write_labels
 from activation_client.stream.carriers import HAS_RINGS
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable
-from activation_server.rpc.carriers import Carrier, Chunks, Ring
+from activation_server.rpc.carriers import Carrier, Chunks, Direct, Ring
+from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.requests import Refusal, Subscription, parse, position_message
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.trainer import Trainer
@@ -30,7 +32,7 @@ _ids = itertools.count(1)
 
 
 class Session(ABC):
-    """Payloads go as chunks, unless the trainer takes up the offer of a ring before it first asks for rows."""
+    """Payloads go as chunks, unless the trainer takes up the offer of another carrier before it first asks for rows."""
 
     def __init__(
         self, context: Any, info: pb.Info, subscription: Subscription, trainer: Trainer, server_rows: Meter
@@ -46,7 +48,11 @@ class Session(ABC):
         self._context, self._info, self._layout = context, info, RowLayout.of(info)
         self._server_rows = server_rows
         self._prefetch = min(8, max(2, _PREFETCH_BYTES // subscription.batch_bytes))
-        self._offer: Ring | None = None
+        self._ring: Ring | None = None
+        self._direct: Direct | None = None
+        """These two are set while they are on offer."""
+        self._no_ring: tuple[int, str] | None = None
+        """A level and a cause, to log once the carrier is known."""
         self._has_asked = False
         self._trainer_is_done = False
         self._heard = asyncio.Event()
@@ -62,53 +68,72 @@ class Session(ABC):
         """Sends what the trainer asks for, until the call is over."""
 
     def _started(self) -> pb.Started:
-        return pb.Started(info=self._info, prefetch=self._prefetch, ring=self._offer.offer if self._offer else None)
+        ring, direct = self._ring.offer if self._ring else None, self._direct.offer if self._direct else None
+        return pb.Started(info=self._info, prefetch=self._prefetch, ring=ring, direct=direct)
 
     @property
     def carrier_bytes(self) -> int:
-        return (self._offer or self.carrier).n_bytes
+        return (self._ring or self.carrier).n_bytes
 
-    async def run(self, ring_room: int) -> None:
+    async def run(self, ring_room: int, data_port: DataPort | None) -> None:
         if self.subscription.wants_ring and HAS_RINGS:
             self._offer_ring(ring_room)
+        if self.subscription.wants_direct and data_port:
+            self._direct = Direct(data_port)
         try:
             await self._write(started=self._started())
             await race(self._listen(), self._answer())
         finally:
-            (self._offer or self.carrier).close()
+            for carrier in filter(None, (self._ring, self._direct, self.carrier)):
+                carrier.close()
 
     def _offer_ring(self, room: int) -> None:
         if self._prefetch * self.subscription.batch_bytes > room:
-            self._log_no_ring(logging.WARNING, "the allowance for rings is used up. A smaller batch_size may fit")
+            self._no_ring = logging.WARNING, "the allowance for rings is used up. A smaller batch_size may fit"
             return
         try:
-            self._offer = Ring(self._prefetch, self.subscription.batch_bytes)
+            self._ring = Ring(self._prefetch, self.subscription.batch_bytes)
         except OSError as error:  # Too many open files, or a sandbox that forbids it. Chunks always work.
-            self._log_no_ring(logging.WARNING, error)
+            self._no_ring = logging.WARNING, str(error)
 
-    def _withdraw_ring(self, ring: Ring) -> None:
-        """The trainer has asked for rows without it."""
-        if ring.failure or ring.handed_over:
-            self._log_no_ring(logging.WARNING, ring.failure or "it could not map the ring, and its own log says why")
+    def _attach(self, kind: str | None) -> bool:
+        """Whether that kind of message takes up an offer."""
+        if kind == "ring_attached" and self._ring and self._ring.handed_over:
+            self.carrier, self._ring = self._ring, None
+        elif kind == "direct_attached" and self._direct and self._direct.handed_over:
+            self.carrier, self._direct = self._direct, None
         else:
-            level = logging.DEBUG if self.subscription.is_validation else logging.INFO
-            self._log_no_ring(level, "it did not reach the ring, as from another host or network namespace")
-        self._offer = None
-        ring.close()
+            return False
+        return True
 
-    def _log_no_ring(self, level: int, cause: object) -> None:
-        log.log(level, "Trainer %r gets batches over gRPC and not shared memory: %s.", self.subscription.name, cause)
+    def _withdraw_offers(self) -> None:
+        name, carrier = self.subscription.name, self.carrier.name
+        if self._ring:
+            self._no_ring = self._why_unused(self._ring)
+            self._ring.close()
+        if self._no_ring:
+            level, cause = self._no_ring
+            log.log(level, "Trainer %r gets batches over %s and not shared memory: %s.", name, carrier, cause)
+        if self._direct:
+            if carrier == Chunks.name:
+                message = "Trainer %r gets batches over gRPC, because it did not reach port %d. Open that port to it."
+                log.warning(message, name, self._direct.offer.port)
+            self._direct.close()
+        self._ring = self._direct = self._no_ring = None
+
+    def _why_unused(self, ring: Ring) -> tuple[int, str]:
+        if ring.failure or ring.handed_over:
+            return logging.WARNING, str(ring.failure or "it could not map the ring, and its own log says why")
+        level = logging.DEBUG if self.subscription.is_validation else logging.INFO
+        return level, "it did not reach the ring, as from another host or network namespace"
 
     async def _listen(self) -> None:
         while (message := await self._context.read()) is not grpc.aio.EOF:
             request = parse(message, pb.StreamRequest)
-            if request.HasField("ring_attached") and self._offer and self._offer.handed_over:
-                self.carrier, self._offer = self._offer, None
-                continue
-            self._hear(request)
-            self._has_asked = True
-            if self._offer:
-                self._withdraw_ring(self._offer)
+            if not self._attach(request.WhichOneof("kind")):
+                self._hear(request)
+                self._has_asked = True
+            self._withdraw_offers()
             self._heard.set()
         self._trainer_is_done = True
         self._heard.set()
@@ -131,12 +156,14 @@ class Session(ABC):
         write_labels(header, labels)
         header.payload_bytes = len(labels) * self.subscription.row_bytes
         picked = (replace(rows, values=self._layout.pick(rows.values, sites), message=None) for rows in runs)
-        messages = await self.carrier.messages(header, picked if sites else runs)
-        async with self._writing:
-            for message in messages:
-                await self._context.write(message)
+        await self.carrier.send(header, picked if sites else runs, self._write_batch)
         self.rows.add(len(labels))
         self._server_rows.add(len(labels))
+
+    async def _write_batch(self, header: pb.BatchHeader, chunks: Iterable[bytes]) -> None:
+        async with self._writing:
+            for message in itertools.chain([pb.StreamResponse(header=header).SerializeToString()], chunks):
+                await self._context.write(message)
 
     async def _say_waiting(self, reason: str, healthy: bool) -> None:
         await self._write(waiting=pb.Waiting(reason=printable(reason), healthy=healthy))

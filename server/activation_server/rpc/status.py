@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc.carriers import Ring
+from activation_server.rpc.carriers import Direct, Ring
 from activation_server.rpc.requests import position_message
 from activation_server.rpc.session import Session
 from activation_server.sharing.harvest_loop import HarvestLoop
@@ -70,6 +70,7 @@ def _trainer(session: Session, furthest: int) -> Status.Trainer:
         waiting=trainer.waiting,
         detached=trainer.cursor.detached,
         shared_memory=session.carrier.name == Ring.name,
+        direct=session.carrier.name == Direct.name,
     )
 
 
