@@ -21,7 +21,7 @@ from activation_client.state import State
 from activation_client.stream import carriers, forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
 from activation_client.stream.prefetch import Prefetcher
-from activation_client.stream.to_device import Arrival, memory_for, resolve_device, to_device
+from activation_client.stream.to_device import Arrival, HostMemory, memory_for, resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 
 
@@ -110,6 +110,7 @@ class BufferClient:
             wants_direct=direct and carriers.HAS_DIRECT and not tls,
         )
         self._dtype = dtype
+        self._results = HostMemory()
         self._device = device
         self._normalize = normalize
         self._max_rows = None if max_rows is None else whole_number("max_rows", max_rows, 0, 2**63)
@@ -194,7 +195,7 @@ class BufferClient:
 
     def close(self) -> None:
         """Leaves the stream, so that no other trainer waits for this one. `state_dict` still works."""
-        self._closed = True
+        self._closed, self._results = True, HostMemory()
         self._restart_at(self._state)
 
     def __enter__(self) -> Self:
@@ -291,8 +292,8 @@ class BufferClient:
         values = arrival.payload().view(ELEMENT).view(-1, layout.width).to(self._device)
         if not self._normalize:
             factors = layout.spread([arrival.info.identity.factors[site] for site in sites])
-            values = values / to_device(factors, values.device)
-        values = values.to(self._dtype)
+            values = self._results.convert(values, torch.float32).div_(to_device(factors, values.device))
+        values = self._results.convert(values, self._dtype)
         return values if self._one_site else shape(layout, values)
 
     def _advance(self, arrival: Arrival, waited: float) -> None:

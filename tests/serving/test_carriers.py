@@ -50,6 +50,19 @@ def test_gemma_sized_batches_arrive_whole(numbered, connect, shared_memory):
         assert (relay.bytes_down < 37_748_736) == shared_memory
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_memory_is_reused_only_when_no_view_of_a_batch_is_left(endless, connect, dtype):
+    client, kept, addresses = connect(endless.address, start="beginning", dtype=dtype), [], set()
+    for number in range(60):
+        acts = client.next().neg_()
+        addresses.add(acts.data_ptr())
+        if number % 10 == 0:
+            kept.append(acts[3].detach())
+    client.close()
+
+    assert torch.equal(torch.stack(kept), -values(range(3, 480, 80)).to(dtype)) and len(addresses) < 40
+
+
 def test_the_client_in_the_protocols_page_reads_three_batches(endless, capsys):
     page = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]

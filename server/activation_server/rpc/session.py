@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from activation_client.layout import RowLayout, write_labels
+from activation_client.layout import LABELS, RowLayout, write_labels
 from activation_client.stream.carriers import HAS_RINGS
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable
@@ -152,7 +152,8 @@ class Session(ABC):
 
     async def _send(self, header: pb.BatchHeader, runs: list[Rows]) -> None:
         """Completes the header from the rows."""
-        labels, sites = np.concatenate([rows.labels for rows in runs]), self.subscription.sites
+        # `np.concatenate` would compare every run's fields in Python, and then copy them one by one.
+        labels, sites = np.frombuffer(b"".join(rows.labels.tobytes() for rows in runs), LABELS), self.subscription.sites
         write_labels(header, labels)
         header.payload_bytes = len(labels) * self.subscription.row_bytes
         picked = (replace(rows, values=self._layout.pick(rows.values, sites), message=None) for rows in runs)
