@@ -1,17 +1,20 @@
 """Eight trainers and a real server under random kills and pauses. Every row is compared with an unbroken run.
 
 A timeout is a failure, and so is a long wait that no fault of the server or of the trainer itself explains. The data
-comes from a stand-in for the hub. Some of the server's lives have only two passes, so that trainers take turns.
+comes from a stand-in for the hub. Some of the server's lives have only two passes, so that trainers take turns. The
+trainers use all three carriers, and the direct sockets pass through a relay that can stall or cut them.
 
-The first half of the faults hit the server too. The second half spare it and one trainer, to see that the memory of
-long-lived processes stays flat.
+The first half of the faults hit the server too. The second half hit the sockets instead, and spare one trainer, to see
+that the memory of long-lived processes stays flat.
 """
 
 import argparse
 import collections
+import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import statistics
@@ -26,9 +29,11 @@ import psutil
 import torch
 
 from activation_client import BufferClient
+from activation_client.stream import carriers
 from tests import tiny
 from tests.hub import CUT, DROP, Hub, parquet, run_reading_little_ahead
 from tests.servers import Process, eventually, write_config
+from tests.serving.relay import Relay
 
 BATCH_SIZES = [256, 64, 100, 128, 333, 500, 777, 1024]
 STALL_TIMEOUT = 1.0
@@ -36,6 +41,9 @@ GROWTH_LIMIT = 0.05
 LONGEST_WAIT = 30.0
 """Seconds: the server's start, an outage, and then stall_timeout and a refill for each other trainer."""
 TRAINER_FAULTS = ["kill a trainer", "pause a trainer", "pause a trainer for long", "start a trainer late"]
+SOCKET_FAULTS = ["stall a direct socket", "cut a direct socket"]
+CARRIERS = [{"shared_memory": False}, {}, {"shared_memory": False, "direct": False}]
+"""Options for the direct socket, the ring and gRPC."""
 SERVER_FAULTS = [
     *("kill the server", "stop the server", "pause the server"),
     *("kill the server and its state_dir", "fail the hub, and kill the server and its state_dir"),
@@ -60,11 +68,13 @@ class Trainer:
     address: str
     batch_size: int
     rows_per_second: float
-    shared_memory: bool
+    carrier: int
+    relay_port: int
 
     def run(self):
+        self.reach_the_data_port_through_a_relay()
         checkpoint, goal = self.folder / "checkpoint.json", self.folder.parent / "goal"
-        options = {"name": self.folder.name, "batch_size": self.batch_size, "shared_memory": self.shared_memory}
+        options = {"name": self.folder.name, "batch_size": self.batch_size, **CARRIERS[self.carrier]}
         client = BufferClient(
             self.address, start="beginning", dtype=torch.bfloat16, device="cpu", timeout=20, **options
         )
@@ -79,6 +89,15 @@ class Trainer:
                 if row // self.batch_size % 5 == 0:
                     write_at_once(checkpoint, json.dumps([row, client.state_dict()]))
                 time.sleep(0 if goal.exists() else self.batch_size / self.rows_per_second)
+
+    def reach_the_data_port_through_a_relay(self):
+        attach = carriers.attach_direct
+
+        def attach_through_the_relay(offer, host):
+            offer.port = self.relay_port
+            return attach(offer, host)
+
+        carriers.attach_direct, carriers.STALL_SECONDS = attach_through_the_relay, 2 * STALL_TIMEOUT
 
     def rows_read(self):
         return sum(count for _, count, _ in self.lives())
@@ -131,23 +150,27 @@ class Soak:
 
     def run(self, n_faults, pause):
         """Returns the number of rows compared. Raises `AssertionError` on a wrong row, a timeout or a long wait."""
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.close)
             self.server = self.start_server(port=0)
             self.port = self.server.port
+            self.data_port = int(re.search(r"The data port is \S+:(\d+)", self.server.stderr)[1])
+            self.relay = stack.enter_context(Relay(self.data_port))
             self.trainers = [self.make_trainer(number, size) for number, size in enumerate(BATCH_SIZES)]
             self.running = [self.start(trainer, target=Trainer.run) for trainer in self.trainers]
             rough = self.deck(TRAINER_FAULTS + SERVER_FAULTS, n_faults - n_faults // 2)
-            for number, fault in enumerate(rough + self.deck(TRAINER_FAULTS, n_faults // 2)):
+            for number, fault in enumerate(rough + self.deck(TRAINER_FAULTS + SOCKET_FAULTS, n_faults // 2)):
                 self.carry_on(self.rng.uniform(0, 2 * pause))
                 if is_calm := number >= len(rough):
                     for name, process in (("server", self.server), ("trainer", self.running[0])):
                         self.memory[name].append(psutil.Process(process.pid).memory_info().rss)
                 self.inflict(fault, victim=self.rng.randrange(is_calm, len(self.trainers)))
             return self.compare(self.finish())
-        finally:
-            self.hub.close()
-            for process in self.processes:
-                process.kill()
+
+    def close(self):
+        self.hub.close()
+        for process in self.processes:
+            process.kill()
 
     def deck(self, kinds, count):
         """Every kind comes up before any comes up again."""
@@ -157,14 +180,15 @@ class Soak:
         self.processes.append(Process(self.folder / f"process-{len(self.processes)}", arguments, **options))
         return self.processes[-1]
 
-    def start_server(self, port):
-        flags = ["--port", port, "--max-passes", self.rng.choice(["auto", 2])]
+    def start_server(self, port, data_port=0):
+        flags = ["--port", port, "--data-port", data_port, "--max-passes", self.rng.choice(["auto", 2])]
         arguments = [self.hub.endpoint, self.folder / "cache", "serve", self.config, *flags]
         return self.start(arguments, target=run_reading_little_ahead)
 
     def make_trainer(self, number, batch_size):
         (folder := self.folder / f"trainer-{number}").mkdir()
-        return Trainer(folder, self.server.address, batch_size, self.rng.uniform(3000, 12_000), bool(number % 2))
+        speed = self.rng.uniform(3000, 12_000)
+        return Trainer(folder, self.server.address, batch_size, speed, number % len(CARRIERS), self.relay.port)
 
     def rows_read(self):
         return sum(trainer.rows_read() for trainer in self.trainers)
@@ -194,6 +218,11 @@ class Soak:
 
     def inflict(self, fault, victim):
         self.faults[fault] += 1
+        if fault in SOCKET_FAULTS:
+            limit = "stall_at" if fault.startswith("stall") else "cut_at"
+            setattr(self.relay, limit, self.relay.bytes_down + self.rng.randrange(1 << 18))
+            eventually(lambda: self.carry_on(0) or getattr(self.relay, limit) is None)  # Until it has hit a socket.
+            return
         process = self.running[victim] if fault in TRAINER_FAULTS else self.server
         assert psutil.pid_exists(process.pid), f"a process ended by itself:\n{process.stderr}"
         if fault.startswith("pause"):
@@ -216,7 +245,7 @@ class Soak:
         if fault in TRAINER_FAULTS:
             self.running[victim] = self.start(self.trainers[victim], target=Trainer.run)
         else:
-            self.server = self.start_server(self.port)
+            self.server = self.start_server(self.port, self.data_port)
             self.progress.clear()
 
     def finish(self):

@@ -42,7 +42,11 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 trainer = self._listener.accept()[0]
-                server = socket.create_connection(("127.0.0.1", self._server_port))
+                try:
+                    server = socket.create_connection(("127.0.0.1", self._server_port))
+                except ConnectionError:  # The server is restarting.
+                    trainer.close()
+                    continue
                 self._sockets += [trainer, server]
                 for end in (trainer, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -180,8 +180,8 @@ def test_trainers_that_do_not_read_hold_up_no_other_and_leave_no_thread(server, 
             send(ATTACHED)
             send(credit(3))
             first(responses, "header")
-        assert numbers(batches(client := remote(), 20)) == list(range(20 * BATCH_SIZE))
-        client.close()
+        with remote() as client:
+            assert numbers(batches(client, 20)) == list(range(20 * BATCH_SIZE))
         threads = process.num_threads()
         calls.close()
 
@@ -196,8 +196,9 @@ def test_a_trainer_that_cannot_reach_the_port_gets_chunks(server, endless, remot
             monkeypatch.setattr(carriers, "CONNECT_SECONDS", 0.1)
             other.listen()
         divert(endless.port if there == "another program" else other.getsockname()[1])
+        client = remote(name=there)
 
-        assert numbers(batches(client := remote(name=there), 3)) == list(range(3 * BATCH_SIZE))
+        assert numbers(batches(client, 3)) == list(range(3 * BATCH_SIZE))
     assert not trainer(server.address, there).direct and "cannot be reached" in caplog.text
     assert f"Trainer {there!r} gets batches over gRPC, because it did not reach port" in server.stderr
     client.close()
@@ -209,8 +210,9 @@ def test_a_socket_that_fails_inside_a_batch_is_replaced(server, remote, divert, 
     with Relay(data_port_of(server)) as relay:
         setattr(relay, fault, 5.5 * BATCH_BYTES)
         divert(relay.port)
+        client = remote(name=fault)
 
-        assert numbers(batches(client := remote(name=fault), 20)) == list(range(20 * BATCH_SIZE))
+        assert numbers(batches(client, 20)) == list(range(20 * BATCH_SIZE))
         assert getattr(relay, fault) is None and trainer(server.address, fault).direct
         client.close()
 
