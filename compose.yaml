@@ -6,13 +6,17 @@ x-server: &server
   build:
     context: .
     dockerfile: docker/Dockerfile
-  command: serve ${ACTIVATION_CONFIG:-} --host 0.0.0.0 --port 50051 ${ACTIVATION_ARGS:-}
+  command: >-
+    serve ${ACTIVATION_CONFIG:-} --host 0.0.0.0 --port 50051
+    ${ACTIVATION_DATA_PORT:+--data-port} ${ACTIVATION_DATA_PORT:-} ${ACTIVATION_ARGS:-}
   environment:
     - ACTIVATION_TOKEN
     - HF_TOKEN
   ports:
     # Loopback unless asked, because a port that Docker publishes gets past the host's firewall.
     - "${ACTIVATION_HOST:-127.0.0.1}:${ACTIVATION_PORT:-50051}:50051"
+    # The same number on both sides, because the server tells it to trainers. If it is unset, nothing listens here.
+    - "${ACTIVATION_HOST:-127.0.0.1}:${ACTIVATION_DATA_PORT:-}:${ACTIVATION_DATA_PORT:-50052}"
   volumes:
     - models:/cache/huggingface
     - state:/cache/activation-server

@@ -7,7 +7,8 @@ services:
     ports: !reset []
     command: &command >-
       serve ${ACTIVATION_CONFIG:-}
-      --host ${ACTIVATION_HOST:-127.0.0.1} --port ${ACTIVATION_PORT:-50051} ${ACTIVATION_ARGS:-}
+      --host ${ACTIVATION_HOST:-127.0.0.1} --port ${ACTIVATION_PORT:-50051}
+      ${ACTIVATION_DATA_PORT:+--data-port} ${ACTIVATION_DATA_PORT:-} ${ACTIVATION_ARGS:-}
     environment: &environment
       - HEALTH_ADDRESS=${ACTIVATION_HOST:-127.0.0.1}:${ACTIVATION_PORT:-50051}
 
