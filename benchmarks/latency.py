@@ -87,25 +87,26 @@ def run(rounds: int) -> list[str]:
 
         def rate(kind: str, milliseconds: int) -> float:
             link.one_way_seconds = milliseconds / 2000
-            command = [*on_trainer, sys.executable, "-m", __name__, kind, servers[kind].address]
+            address = servers["socket" if kind == "socket" else "product"].address
+            command = [*on_trainer, sys.executable, "-m", __name__, kind, address]
             return float(subprocess.check_output(command))
 
         rates = take_turns(
             {
                 f"{name}, {milliseconds} ms added": lambda kind=kind, ms=milliseconds: rate(kind, ms)
-                for name, kind in (("gRPC", "product"), ("plain TCP socket", "socket"))
+                for name, kind in (("gRPC", "gRPC"), ("direct", "direct"), ("plain TCP socket", "socket"))
                 for milliseconds in (0, 10)
             },
             rounds,
         )
-    near, far, _, socket_far = rates.values()
+    near, far, _, direct_far, _, socket_far = rates.values()
     return [
         *(line(name, rate, ".2f", "GB/s") for name, rate in rates.items()),
         line("gRPC at 10 ms against gRPC at 0 ms", far / near, ".2f"),
         line("gRPC against the socket, at 10 ms", far / socket_far, ".2f"),
+        line("direct against the socket, at 10 ms", direct_far / socket_far, ".2f"),
     ]
 
 
 if __name__ == "__main__":
-    # Shared memory is asked for, as by any trainer, and cannot be had across namespaces.
-    print(from_socket(sys.argv[2]) if sys.argv[1] == "socket" else from_product(sys.argv[2], shared_memory=True))
+    print(from_socket(sys.argv[2]) if sys.argv[1] == "socket" else from_product(sys.argv[2], sys.argv[1]))

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 _RATE = re.compile(r"(.+?) +([\d,.]+) \(([\d,.]+) to ([\d,.]+)\) (rows/s|GB/s)$")
 _TITLES = {"rows/s": "Harvest", "GB/s": "Wire"}
-_PEERS = ("SAELens", "whole models", "cut models", "the matmul rate", "plain TCP", "one protobuf")
+_PEERS = ("SAELens", "whole models", "cut models", "the matmul rate", "plain TCP")
 
 
 def draw(lines: list[str]) -> Figure:

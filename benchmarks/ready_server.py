@@ -1,23 +1,19 @@
 """Servers of ready `[4096, 2, 2304]` batches: `python -m benchmarks.ready_server KIND [HOST]`.
 
-`product` is the real server, with the harvest replaced by rows that fit its window. `socket` and `message` are
-what it is compared with.
+`product` is the real server, with the harvest replaced by rows that fit its window. `socket` is what it is
+compared with.
 """
 
-import asyncio
 import contextlib
-import itertools
 import socket
 import sys
-from collections.abc import AsyncIterator, Generator
+from collections.abc import Generator
 from pathlib import Path
 
-import grpc
 import numpy as np
 import torch
 
 from activation_client.layout import LABELS, RowLayout, to_bits
-from activation_client.v1 import activations_pb2 as pb
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
 from activation_server.recording.writer import Writer
@@ -78,7 +74,7 @@ def write_recording(folder: Path) -> None:
 
 def serve_product(host: str) -> None:
     policy = Policy(4 * N_BATCHES * BATCH_BYTES, min_trainers=1, stall_timeout=30, reach_rows=0)
-    serve(StreamService(lambda report: Served(ReadyStream(), policy, PassLimit(1, 1))), Access(host, 0))
+    serve(StreamService(lambda report: Served(ReadyStream(), policy, PassLimit(1, 1))), Access(host, 0, data_port=0))
 
 
 def serve_socket(host: str) -> None:
@@ -92,26 +88,5 @@ def serve_socket(host: str) -> None:
                     link.sendall(batch)
 
 
-async def serve_messages(host: str) -> None:
-    """gRPC as it is usually written: each batch is one protobuf message."""
-    batch = np.random.default_rng(0).bytes(BATCH_BYTES)
-
-    async def stream(request: pb.Credit, context: object) -> AsyncIterator[pb.StreamResponse]:
-        for payload in itertools.repeat(batch, request.batches):
-            yield pb.StreamResponse(chunk=payload)
-
-    handler = grpc.unary_stream_rpc_method_handler(stream, pb.Credit.FromString, pb.StreamResponse.SerializeToString)
-    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Plain", {"Stream": handler})])
-    port = server.add_insecure_port(f"{host}:0")
-    await server.start()
-    print(f"listening on {host}:{port}", flush=True)
-    await server.wait_for_termination()
-
-
 if __name__ == "__main__":
-    kinds = {
-        "product": serve_product,
-        "socket": serve_socket,
-        "message": lambda host: asyncio.run(serve_messages(host)),
-    }
-    kinds[sys.argv[1]](sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1")
+    {"product": serve_product, "socket": serve_socket}[sys.argv[1]](sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1")
