@@ -25,7 +25,7 @@ from benchmarks.receivers import CARRIERS, from_product, from_socket, trainer
 
 _STEP_SECONDS = 0.5
 _PACED_STEPS = 9
-_COSTED_BATCHES = 24
+_COSTED_BATCHES = 16
 
 _PROCESSES = multiprocessing.get_context("forkserver")  # So that torch is imported once, and not for every turn.
 _PROCESSES.set_forkserver_preload([__name__])

@@ -35,6 +35,7 @@ def environment_of(root):
 @pytest.mark.parametrize(("client", "server"), [("released", "today"), ("today", "released")])
 def test_a_client_gets_the_released_stream_from_the_other_releases_server(roots, tmp_path, client, server):
     serve = [sys.executable, "-c", SERVER, roots[server], "serve", "mixed.toml", "--port", "0", "--state-dir", tmp_path]
+    serve += ["--data-port", "0"] * (server == "today")
     with subprocess.Popen(serve, cwd=INPUTS, env=environment_of(roots[server]), stdout=subprocess.PIPE) as process:
         try:
             line = process.stdout.readline().decode()

@@ -51,8 +51,6 @@ class Session(ABC):
         self._ring: Ring | None = None
         self._direct: Direct | None = None
         """These two are set while they are on offer."""
-        self._no_ring: tuple[int, str] | None = None
-        """A level and a cause, to log once the carrier is known."""
         self._has_asked = False
         self._trainer_is_done = False
         self._heard = asyncio.Event()
@@ -76,25 +74,25 @@ class Session(ABC):
         return (self._ring or self.carrier).n_bytes
 
     async def run(self, ring_room: int, data_port: DataPort | None) -> None:
-        if self.subscription.wants_ring and HAS_RINGS:
-            self._offer_ring(ring_room)
         if self.subscription.wants_direct and data_port:
             self._direct = Direct(data_port)
+        if self.subscription.wants_ring and HAS_RINGS:
+            self._offer_ring(ring_room)
         try:
             await self._write(started=self._started())
             await race(self._listen(), self._answer())
         finally:
-            for carrier in filter(None, (self._ring, self._direct, self.carrier)):
-                carrier.close()
+            self.carrier.close()
+            self._close_offers()
 
     def _offer_ring(self, room: int) -> None:
         if self._prefetch * self.subscription.batch_bytes > room:
-            self._no_ring = logging.WARNING, "the allowance for rings is used up. A smaller batch_size may fit"
+            self._log_no_ring(logging.WARNING, "the allowance for rings is used up. A smaller batch_size may fit")
             return
         try:
             self._ring = Ring(self._prefetch, self.subscription.batch_bytes)
         except OSError as error:  # Too many open files, or a sandbox that forbids it. Chunks always work.
-            self._no_ring = logging.WARNING, str(error)
+            self._log_no_ring(logging.WARNING, error)
 
     def _attach(self, kind: str | None) -> bool:
         """Whether that kind of message takes up an offer."""
@@ -107,25 +105,26 @@ class Session(ABC):
         return True
 
     def _withdraw_offers(self) -> None:
-        name, carrier = self.subscription.name, self.carrier.name
-        if self._ring:
-            self._no_ring = self._why_unused(self._ring)
-            self._ring.close()
-        if self._no_ring:
-            level, cause = self._no_ring
-            log.log(level, "Trainer %r gets batches over %s and not shared memory: %s.", name, carrier, cause)
-        if self._direct:
-            if carrier == Chunks.name:
-                message = "Trainer %r gets batches over gRPC, because it did not reach port %d. Open that port to it."
-                log.warning(message, name, self._direct.offer.port)
-            self._direct.close()
-        self._ring = self._direct = self._no_ring = None
+        if self._direct and self.carrier.name == Chunks.name:
+            message = "Trainer %r gets batches over gRPC, because it did not reach port %d. Open that port to it."
+            log.warning(message, self.subscription.name, self._direct.offer.port)
+        if (ring := self._ring) and (ring.failure or ring.handed_over):
+            self._log_no_ring(logging.WARNING, ring.failure or "it could not map the ring, and its own log says why")
+        elif ring:
+            level = logging.DEBUG if self.subscription.is_validation else logging.INFO
+            self._log_no_ring(level, "it did not reach the ring, as from another host or network namespace")
+        self._close_offers()
 
-    def _why_unused(self, ring: Ring) -> tuple[int, str]:
-        if ring.failure or ring.handed_over:
-            return logging.WARNING, str(ring.failure or "it could not map the ring, and its own log says why")
-        level = logging.DEBUG if self.subscription.is_validation else logging.INFO
-        return level, "it did not reach the ring, as from another host or network namespace"
+    def _close_offers(self) -> None:
+        if self._ring:
+            self._ring.close()
+        if self._direct:
+            self._direct.close()
+        self._ring = self._direct = None
+
+    def _log_no_ring(self, level: int, cause: object) -> None:
+        way = "the network" if self._direct else self.carrier.name
+        log.log(level, "Trainer %r gets batches over %s and not shared memory: %s.", self.subscription.name, way, cause)
 
     async def _listen(self) -> None:
         while (message := await self._context.read()) is not grpc.aio.EOF:
