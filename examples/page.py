@@ -57,7 +57,9 @@ def latent_sections(model: Crosscoder, latents: dict[int, float], found: Validat
     for latent, relative in latents.items():
         rates = found.firing_rates(latent, server.info.roles)
         often = ", ".join(f"{rates[role]:.1%} of {role} tokens" for role in SHOWN_ROLES if role in rates)
-        sections.append(f"<h3>Latent {latent}</h3><p>Relative norm {relative:.2f}. {often and f'It fires on {often}.'}</p>")
+        sections.append(
+            f"<h3>Latent {latent}</h3><p>Relative norm {relative:.2f}. {often and f'It fires on {often}.'}</p>"
+        )
         for id, position in found.top_places[:, latent].tolist():
             highest = float(found.top_values[0, latent])
             sections.append(context(tokens[id], values[id][:, latent].tolist(), position, highest))

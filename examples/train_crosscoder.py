@@ -15,8 +15,8 @@ from tqdm import tqdm
 from activation_client import ActivationError, BufferClient, EndOfStream, RequestError, ServerError, fold_factors
 from crosscoder import Crosscoder
 from page import latent_sections, write_page
-from validation import Validation, measure, validation_batches
 from report import pick_latents, plot_histogram, print_contexts, relative_norms
+from validation import Validation, measure, validation_batches
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 CPU = torch.device("cpu")

@@ -8,17 +8,12 @@ import pytest
 import torch
 import transformers
 
-from activation_client import BufferClient, RequestError
-from activation_client.v1 import activations_pb2 as pb
-from activation_server.config.loading import validate
+from activation_client import RequestError
 from activation_server.harvest import losses
-from activation_server.prompts.prompter import Prompter
-from activation_server.rpc.lookups import Lookups
-from activation_server.worker import Worker
 from tests import tiny
 from tests.servers import Process, eventually, write_config
 from tests.serving.calls import trainer
-from tests.streams import batches, hidden_states, rows_of, stream_of
+from tests.streams import batches, hidden_states, rows_of
 
 TEMPLATE = (
     "{% for m in messages %}<bos>{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}"
@@ -94,7 +89,10 @@ def address(folder, config):
 
 @pytest.fixture(scope="module")
 def models(config):
-    return [transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager") for name in config["models"]]
+    return [
+        transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+        for name in config["models"]
+    ]
 
 
 def unpadded(blocks, field):
@@ -107,13 +105,19 @@ def test_sequences_come_in_order_with_the_streams_rows_labels_and_mask(address, 
     fields = {name: torch.cat([getattr(block, name) for block in blocks]) for name in vars(blocks[0])}
     stream = batches(connect(address, start="beginning", batch_size=64), 20)
 
-    assert fields["sequence"].tolist() == list(range(len(fields["sequence"]))) and fields["acts"].shape[1:] == (48, 2, 32)
+    assert fields["sequence"].tolist() == list(range(len(fields["sequence"]))) and fields["acts"].shape[1:] == (
+        48,
+        2,
+        32,
+    )
     assert fields["served"].sum() == len(batches(client))
     for batch in stream:
         place = batch.sequence, batch.position
         torch.testing.assert_close(fields["acts"][place], batch.acts, rtol=2**-7, atol=1e-4)
         assert fields["served"][place].all() and torch.equal(fields["source_index"][batch.sequence], batch.source_index)
-        assert torch.equal(fields["token_ids"][place], batch.token_ids) and torch.equal(fields["role"][place], batch.role)
+        assert torch.equal(fields["token_ids"][place], batch.token_ids) and torch.equal(
+            fields["role"][place], batch.role
+        )
     roles = {client.info.roles[role] for batch in stream for role in batch.role.tolist()}
     assert roles == {"text", "template", "user", "assistant"}
 
@@ -126,9 +130,13 @@ def test_sequences_follow_the_client_and_can_be_chosen_and_divided(address, conn
         return [id for block in client.sequences(*given, **options) for id in block.sequence.tolist()]
 
     assert block.acts.dtype == torch.float64 and block.site_acts[0].shape == (3, 48, 32)
-    for acts, raw in zip(unpadded([block], "acts"), hidden_states(models[1], unpadded([block], "token_ids"), 2), strict=True):
+    for acts, raw in zip(
+        unpadded([block], "acts"), hidden_states(models[1], unpadded([block], "token_ids"), 2), strict=True
+    ):
         torch.testing.assert_close(acts.float(), raw, rtol=2**-7, atol=1e-3)
-    assert [each.token_ids for each in client.sequence([9, 2**48 + 1, 9])] == [t.tolist() for t in unpadded([block], "token_ids")]
+    assert [each.token_ids for each in client.sequence([9, 2**48 + 1, 9])] == [
+        t.tolist() for t in unpadded([block], "token_ids")
+    ]
     assert ids(client, 3, split="validation", start=2) == [2**48 + 2, 2**48 + 3, 2**48 + 4]
     assert [ids(connect(address, rank=rank, world_size=2), 5, start=10) for rank in (0, 1)] == [[10, 12, 14], [11, 13]]
     for options, words in (({"ids": [3, 9999]}, "no sequence 9999"), ({"batch_size": 2000}, "limit is 1024")):
@@ -174,10 +182,14 @@ def test_a_lossy_function_agrees_with_a_hook_written_by_hand(address, connect, m
     assistant = client.info.roles.index("assistant")
     assert result.by_role["assistant"].positions == sum((each[:-1] == assistant).sum() for each in roles) > 0
     for parts in (result.by_role, result.by_source):
-        torch.testing.assert_close(sum(part.kl * part.positions for part in parts.values()) / result.positions, result.kl)
+        torch.testing.assert_close(
+            sum(part.kl * part.positions for part in parts.values()) / result.positions, result.kl
+        )
     assert torch.equal(result.by_source[0].loss, result.by_role["text"].loss)
     for other in (connect(address, sites=[1, 0]), connect(address, sites=1, normalize=False)):
-        torch.testing.assert_close(other.evaluate(lossy, result.sequence, splice=0).kl, result.kl[1:], rtol=1e-3, atol=0)
+        torch.testing.assert_close(
+            other.evaluate(lossy, result.sequence, splice=0).kl, result.kl[1:], rtol=1e-3, atol=0
+        )
 
 
 @pytest.mark.parametrize(
@@ -235,7 +247,10 @@ def test_sites_inside_blocks_with_an_adapter_centring_and_unequal_widths(serve, 
         "blocks.2.hook_attn_out": ("model.layers.2.self_attn", "output"),
         "model.layers.0:input": ("model.layers.0", "input"),
     }
-    models = [{"name": pair[0], "hook_point": "blocks.0.hook_resid_post"}, {"name": pair[0], "adapter": tmp_path / "lora"}]
+    models = [
+        {"name": pair[0], "hook_point": "blocks.0.hook_resid_post"},
+        {"name": pair[0], "adapter": tmp_path / "lora"},
+    ]
     client = connect(serve(models=models, hook_point=list(places), center=True, evaluation=True).address)
     result = client.evaluate(lambda sites: list(map(lossy, sites)), 6, split="train")
     blocks = list(client.sequences(6))

@@ -21,7 +21,7 @@ from activation_client.state import State
 from activation_client.stream import carriers, forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
 from activation_client.stream.prefetch import Prefetcher
-from activation_client.stream.to_device import Arrival, memory_for, resolve_device, to_device
+from activation_client.stream.to_device import Arrival, HostMemory, memory_for, resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 
 
@@ -65,7 +65,8 @@ class BufferClient(Queries):
         timeout: Seconds with no batch and no reported progress or hold, before `StreamTimeoutError`.
         token: By default, `$ACTIVATION_TOKEN`.
         tls: True to trust the public authorities, or the path of a PEM certificate to trust.
-        shared_memory: False sends the payload over gRPC even on the server's own host.
+        shared_memory: False sends the payload over the network even on the server's own host.
+        direct: False refuses the plain socket that a server with `--data-port` offers. So does `tls`.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class BufferClient(Queries):
         token: str | None = None,
         tls: bool | str | os.PathLike[str] = False,
         shared_memory: bool = True,
+        direct: bool = True,
     ) -> None:
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise RequestError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
@@ -105,8 +107,10 @@ class BufferClient(Queries):
             start=start,
             on_gap=on_gap,
             wants_ring=shared_memory and carriers.HAS_RINGS,
+            wants_direct=direct and carriers.HAS_DIRECT and not tls,
         )
         self._dtype = dtype
+        self._results = HostMemory()
         self._device = device
         self._normalize = normalize
         self._max_rows = None if max_rows is None else whole_number("max_rows", max_rows, 0, 2**63)
@@ -169,7 +173,7 @@ class BufferClient(Queries):
 
     def close(self) -> None:
         """Leaves the stream, so that no other trainer waits for this one. `state_dict` still works."""
-        self._closed = True
+        self._closed, self._results = True, HostMemory()
         self._restart_at(self._state)
 
     def __enter__(self) -> Self:

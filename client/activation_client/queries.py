@@ -18,7 +18,7 @@ from activation_client.sequences import SequenceBatch, by_shard, listed_ids, pad
 from activation_client.state import State
 from activation_client.stream.endpoint import Endpoint
 from activation_client.stream.prefetch import Prefetcher
-from activation_client.stream.to_device import resolve_device, to_device
+from activation_client.stream.to_device import HostMemory, resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 from activation_client.wire import UPLOAD_CHUNK_BYTES
 
@@ -38,6 +38,7 @@ class Queries(ABC):
     _dtype: torch.dtype
     _device: torch.device | str | int | None
     _timeout: float
+    _results: HostMemory
 
     @property
     @abstractmethod
@@ -156,8 +157,8 @@ class Queries(ABC):
         """Flat values at the stream's scale, as this client wants them."""
         values = values.to(resolve_device(self._device))
         if not self._normalize:
-            values = values / to_device(layout.spread(factors), values.device)
-        return values.to(self._dtype)
+            values = self._results.convert(values, torch.float32).div_(to_device(layout.spread(factors), values.device))
+        return self._results.convert(values, self._dtype)
 
     def _arranged(self, values: torch.Tensor, layout: RowLayout) -> Any:
         return values if self._one_site else layout.arrange(values)

@@ -9,7 +9,9 @@ from tests import tiny
 from tests.examples.scripts import EXAMPLES, run_script
 
 
-def test_the_saved_transcoder_predicts_the_models_own_mlp_outputs(serve, launch, pair, token_file, tmp_path, monkeypatch):
+def test_the_saved_transcoder_predicts_the_models_own_mlp_outputs(
+    serve, launch, pair, token_file, tmp_path, monkeypatch
+):
     hooks = ["blocks.*.mlp.hook_in", "blocks.*.hook_mlp_out"]
     sizes = {"batch_size": 64, "buffer_mult": 2, "model_batch_size": 64, "validation_rows": 16}
     address = serve(models=pair[:1], hook_point=hooks, epochs="forever", evaluation=True, **sizes).address

@@ -1,8 +1,8 @@
 """`make recipes` runs this, and `make test` does not."""
 
-import numpy as np
 import json
 
+import numpy as np
 import pytest
 import torch
 from sae_lens import SAE
@@ -65,4 +65,6 @@ def test_evaluate_agrees_with_sae_lens_on_the_same_sae(serve, connect, pair, tok
 
     found = [ours.loss, ours.spliced_loss, ours.kl]
     names = ["ce_loss_without_sae", "ce_loss_with_sae", "kl_div_with_sae"]
-    assert [float(each) for each in found] == pytest.approx([theirs[name][:, 1:8].mean().item() for name in names], rel=0.01)
+    assert [float(each) for each in found] == pytest.approx(
+        [theirs[name][:, 1:8].mean().item() for name in names], rel=0.01
+    )

@@ -1,4 +1,4 @@
-"""The two ways that a payload travels: chunks over gRPC, and a ring of shared memory."""
+"""Payloads as chunks over gRPC, and through a ring of shared memory."""
 
 import contextlib
 import os
@@ -48,6 +48,19 @@ def test_gemma_sized_batches_arrive_whole(numbered, connect, shared_memory):
         assert found[0].token_ids[0] == 255_999
         assert trainer(server.address, "gemma").shared_memory == shared_memory
         assert (proxy.bytes_down < 37_748_736) == shared_memory
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_memory_is_reused_only_when_no_view_of_a_batch_is_left(endless, connect, dtype):
+    client, kept, addresses = connect(endless.address, start="beginning", dtype=dtype), [], set()
+    for number in range(60):
+        acts = client.next().neg_()
+        addresses.add(acts.data_ptr())
+        if number % 10 == 0:
+            kept.append(acts[3].detach())
+    client.close()
+
+    assert torch.equal(torch.stack(kept), -values(range(3, 480, 80)).to(dtype)) and len(addresses) < 40
 
 
 def test_the_client_in_the_protocols_page_reads_three_batches(endless, capsys):
@@ -115,7 +128,9 @@ def test_256_trainers_that_start_together_keep_their_rings_under_a_limit_of_1024
             ring = carriers.attach_ring(started.ring, started.prefetch)
             send(pb.StreamRequest(ring_attached=pb.RingAttached()))
             send(credit(1))
-            assert next(ring.parts(first(responses, "header"))).tobytes() == FIRST_PAYLOAD
+            payload = np.zeros(len(FIRST_PAYLOAD), np.uint8)
+            list(ring.read(first(responses, "header"), [payload]))
+            assert payload.tobytes() == FIRST_PAYLOAD
 
         assert [each.shared_memory for each in status(server.address).trainers] == [True] * 256
 

@@ -1,9 +1,7 @@
 """Data files that change under a reader, are very many, or hold a very long line."""
 
-import bz2
 import gzip
 import json
-import lzma
 import os
 import resource
 import shutil

@@ -106,24 +106,28 @@ class Endpoint:
         self.address = address
         token = read_token(token)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._tls = bool(tls)
+        self.uses_tls = bool(tls)
         self._authority = None if isinstance(tls, bool) or tls is None else _read_certificate(Path(tls))
         self._options: list[tuple[str, Any]] = _OPTIONS
         self._tls_faults = _TLS_FAULTS if tls else {}
+
+    @property
+    def host(self) -> str:
+        return self.address.rpartition(":")[0].rpartition("/")[2].strip("[]")
 
     def of_shard(self, address: str) -> "Endpoint":
         """Shards hold the service's own certificate, so it is checked against the host that the trainer named."""
         shard, host = copy.copy(self), self.address.rpartition(":")[0]
         shard.address = host + address if address.startswith(":") else address
         shard._tls_faults = {}  # Something else may have taken the port of a shard that has moved.
-        if self._tls:
-            shard._options = [*_OPTIONS, ("grpc.ssl_target_name_override", host.rpartition("/")[2].strip("[]"))]
+        if self.uses_tls:
+            shard._options = [*_OPTIONS, ("grpc.ssl_target_name_override", self.host)]
         return shard
 
     def open_channel(self) -> grpc.Channel:
         """Every attempt gets a new channel, so that no backoff builds up while a server is down."""
         forks.before_channel()
-        if self._tls:
+        if self.uses_tls:
             channel = grpc.secure_channel(self.address, grpc.ssl_channel_credentials(self._authority), self._options)
         else:
             channel = grpc.insecure_channel(self.address, self._options)
@@ -158,7 +162,7 @@ class Endpoint:
         for words, fault in self._tls_faults.items():
             if words in (error.details() or ""):
                 raise RequestError(f"{self.address}: {fault}. ({error.details()})") from None
-        hint = "" if self._tls else "; if it uses TLS, pass tls"
+        hint = "" if self.uses_tls else "; if it uses TLS, pass tls"
         return f"the server cannot be reached ({error.details()}){hint}"
 
 

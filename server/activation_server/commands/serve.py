@@ -34,7 +34,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 def access_from(arguments: argparse.Namespace) -> Access:
     return Access(
-        arguments.host, arguments.port, arguments.metrics_port, arguments.tls_cert, arguments.tls_key, read_token()
+        arguments.host,
+        arguments.port,
+        arguments.metrics_port,
+        arguments.tls_cert,
+        arguments.tls_key,
+        read_token(),
+        data_port=arguments.data_port,
     )
 
 

@@ -1,5 +1,6 @@
 """Runs every model on the same tokens."""
 
+import contextlib
 import itertools
 import logging
 
@@ -14,6 +15,7 @@ from activation_server.models.bridge import BridgeModel
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.cpu_matmul import fast_matmul
 from activation_server.models.huggingface import CutModel
+from activation_server.models.taps import Change
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ class Harvester:
     def __init__(self, config: Config, plan: HarvestPlan) -> None:
         self.plan = plan
         self._config = config
+        self._sites = [(checkpoint, hook.name) for checkpoint in plan.checkpoints for hook in checkpoint.hooks]
         self._models: dict[int, tuple[CutModel | BridgeModel, torch.device]] = {}
         try:
             for placement in plan.placements:
@@ -40,7 +43,7 @@ class Harvester:
 
         Takes up to `model_batch_size` sequences. Past the end of each, the values mean nothing.
         """
-        return self._run(sequences, None)
+        return self._run(self._pad(sequences), None)[: len(sequences)]
 
     def run_packed(self, groups: list[list[np.ndarray]]) -> torch.Tensor:
         """Like `run`, with a group's sequences end to end in its row. Each has the values that it would have alone.
@@ -48,11 +51,38 @@ class Harvester:
         Takes up to `model_batch_size` groups, each of at most `seq_len` tokens in all.
         """
         lengths = [[len(sequence) for sequence in group] for group in groups]
-        return self._run([np.concatenate(group) for group in groups], lengths)
+        return self._run(self._pad([np.concatenate(group) for group in groups]), lengths)[: len(groups)]
+
+    def run_unpadded(self, sequences: list[np.ndarray]) -> torch.Tensor:
+        """Like `run`, for any number of sequences. Even a GPU pads them only to the longest, and runs them eagerly."""
+        with contextlib.ExitStack() as stack:
+            for model in {model for model, _ in self._models.values() if isinstance(model, CutModel)}:
+                stack.enter_context(model.uncompiled())
+            return self._run(_padded(sequences, len(sequences), max(map(len, sequences))), None)
+
+    def can_splice(self, site: int) -> bool:
+        return isinstance(self._models[id(self._sites[site][0])][0], CutModel)
 
     @torch.no_grad()
-    def _run(self, rows: list[np.ndarray], lengths: Lengths | None) -> torch.Tensor:
-        ids = self._pad(rows)
+    def final_states(self, site: int, ids: np.ndarray, change: Change | None) -> torch.Tensor:
+        """What the head of the site's model gets, with the site's values changed."""
+        (checkpoint, hook), (model, device) = self._sites[site], self._whole(site)
+        with fast_matmul(device, self.plan.dtype):
+            return model.final_states(checkpoint, hook, upload(ids, device), change)
+
+    @torch.no_grad()
+    def logits(self, site: int, states: torch.Tensor) -> torch.Tensor:
+        model, device = self._whole(site)
+        with fast_matmul(device, self.plan.dtype):
+            return model.logits(self._sites[site][0], states)
+
+    def _whole(self, site: int) -> tuple[CutModel, torch.device]:
+        model, device = self._models[id(self._sites[site][0])]
+        assert isinstance(model, CutModel) and self._config.evaluation
+        return model, device
+
+    @torch.no_grad()
+    def _run(self, ids: np.ndarray, lengths: Lengths | None) -> torch.Tensor:
         at_once = max(1, _CPU_TOKENS_AT_ONCE // ids.shape[1]) if self._on_cpu else len(ids)
         layout = self.plan.layout
         acts = torch.empty(*ids.shape, layout.width, dtype=torch.float32, device=self.plan.device)
@@ -65,7 +95,7 @@ class Harvester:
                 site.copy_(output)
                 if self._config.center:
                     site.sub_(site.mean(-1, keepdim=True))
-        return acts[: len(rows)]
+        return acts
 
     def _forward(self, checkpoint: Checkpoint, ids: np.ndarray, lengths: Lengths | None) -> list[torch.Tensor]:
         """[rows, length, width] for each of the checkpoint's hooks."""

@@ -77,7 +77,7 @@ def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
         _check_architecture(checkpoint)
         _check_limits(config, checkpoint)
         devices = _find_devices(config, checkpoint)
-        cut = plan_cut(checkpoint)
+        cut = plan_cut(checkpoint, config.evaluation)
         widths += [cut.widths[hook.name] for hook in checkpoint.hooks] if cut else bridge_widths(checkpoint)
         weights = checkpoint.base.identity if leaves_base_intact(checkpoint) and cut else checkpoint.identity
         key = (weights, *devices, None if cut else tuple(checkpoint.hooks))

@@ -64,7 +64,7 @@ def block_aliases(block: Any, layout: _Layout | None, architecture: Any) -> dict
     if branch := (layout.ln2 or "mlp") if layout else _mlp_branch(block, architecture):
         aliases["hook_mlp_in"] = Target(branch, True)
         if not any(getattr(architecture, key, False) for key in ("use_parallel_residual", "parallel_attn")):
-            aliases["hook_resid_mid"] = Target(branch, True)
+            aliases["hook_resid_mid"] = Target(branch, True, is_residual=True)
     if layout is None:
         return aliases
     aliases["hook_attn_out"] = Target(layout.ln1_post or layout.attn, False)
@@ -73,7 +73,9 @@ def block_aliases(block: Any, layout: _Layout | None, architecture: Any) -> dict
     norms = {name: path for name in ("ln1", "ln2", "ln1_post", "ln2_post") if (path := getattr(layout, name))}
     for name, path in {"attn": layout.attn, "mlp": "mlp", **norms}.items():
         aliases |= {f"{name}.hook_in": Target(path, True), f"{name}.hook_out": Target(path, False)}
-    aliases |= {f"{name}.hook_normalized": Target(path, True, _normalized) for name, path in norms.items()}
+    aliases |= {
+        f"{name}.hook_normalized": Target(path, True, _normalized, is_before_gain=True) for name, path in norms.items()
+    }
     return aliases | _hidden_layer(block.mlp, layout)
 
 

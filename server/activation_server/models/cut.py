@@ -61,8 +61,8 @@ class Cut:
         return places, elements
 
 
-def plan_cut(checkpoint: Checkpoint) -> Cut | None:
-    """None if the checkpoint's hooks need the bridge."""
+def plan_cut(checkpoint: Checkpoint, is_whole: bool = False) -> Cut | None:
+    """None if the checkpoint's hooks need the bridge. With `is_whole`, the later blocks and the head are kept."""
     model = empty_model(checkpoint, copy.deepcopy(checkpoint.architecture), torch.float32).eval()
     architecture = checkpoint.architecture.get_text_config()
     layout = None if checkpoint.runs_own_code else LAYOUTS.get(architecture.model_type)
@@ -94,6 +94,8 @@ def plan_cut(checkpoint: Checkpoint) -> Cut | None:
             raise InputError(f"{fault}. Name its hooks as TransformerLens does, and not by module paths.") from error
         log.warning("%s. It falls back to TransformerLens.", fault)
         return None
+    if is_whole:
+        ran |= {model.get_output_embeddings(), *map(model.get_submodule, blocks)}
     return Cut(targets, widths, blocks, _unused(model, blocks, ran), sizes, layout is not None)
 
 

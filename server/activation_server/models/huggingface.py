@@ -1,23 +1,30 @@
 """The fast path: the Hugging Face model, run only as far as its deepest hook."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from activation_server.errors import one_line
+from activation_server.errors import InputError, one_line
 from activation_server.models.attention import ATTENTION, Lengths, flex_options, register_attention
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.comparison import choose_attention
 from activation_server.models.cut import Cut
-from activation_server.models.taps import Taps
+from activation_server.models.taps import Change, Taps
+from activation_server.models.weight_files import replaced
 from activation_server.models.weightless import strip, unstrip
 from activation_server.models.weights import add_adapter, is_plain_lora, load_model
 
 log = logging.getLogger(__name__)
 
 _MOST_VARIANTS = 64  # A block compiles once for each adapter, device, kind of attention and set of hooks inside it.
+
+
+class _ReachedHead(Exception):
+    """Carries the head's input out of a forward pass, before any logits are made."""
 
 
 class CutModel:
@@ -38,6 +45,7 @@ class CutModel:
         self._devices = list(dict.fromkeys([devices[0], *places.values()]))
         self._attention_options: dict[torch.device, dict[str, Any]] = {}
         self._is_compiled = False
+        self._one_tokens_output: Any = None
         self._has_run: set[tuple[str, bool]] = set()
         for path, device in places.items():
             self._wrap_block(self._model.get_submodule(path), device, is_last=path == cut.blocks[-1])
@@ -79,6 +87,51 @@ class CutModel:
             )
         self._has_run.add(variant)
         return found
+
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """For shapes that come once, each of which would be compiled anew."""
+        was_compiled, self._is_compiled, self._attention_options = self._is_compiled, False, {}
+        try:
+            yield
+        finally:
+            self._is_compiled = was_compiled
+
+    def final_states(self, checkpoint: Checkpoint, hook: str, ids: torch.Tensor, change: Change | None) -> torch.Tensor:
+        """[batch, length, d_model]: what the head gets, with that hook's values changed. The model must be whole."""
+
+        def stop(module: Any, inputs: tuple[torch.Tensor]) -> None:
+            raise _ReachedHead(inputs[0])
+
+        self._switch_to(checkpoint)
+        head = self._model.get_output_embeddings()
+        with self.uncompiled(), self._taps.splicing(hook, change, *ids.shape), head.register_forward_pre_hook(stop):
+            try:
+                self._model(input_ids=ids, use_cache=False)
+            except _ReachedHead as reached:
+                return reached.args[0]
+        raise InputError(f"{self._label} does not call its head as a module, so it cannot be evaluated.")
+
+    def logits(self, checkpoint: Checkpoint, states: torch.Tensor) -> torch.Tensor:
+        """[rows, vocabulary]. They come through the model's own forward pass, which may cap or scale them.
+
+        That pass is of one token, whose state is replaced at the head. So its decoder runs only the first time.
+        """
+        self._switch_to(checkpoint)
+        decoder, head = self._model.base_model, self._model.get_output_embeddings()
+
+        def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._one_tokens_output is None:
+                self._one_tokens_output = original(*args, **kwargs)
+            return self._one_tokens_output
+
+        with (
+            self.uncompiled(),
+            self._taps.splicing(checkpoint.hooks[0].name, None, 1, 1),
+            replaced(decoder, forward),
+            head.register_forward_pre_hook(lambda module, inputs: states[None]),
+        ):
+            return self._model(input_ids=torch.full((1, 1), 3, device=self._devices[0]), use_cache=False).logits[0]
 
     def _forward(
         self, checkpoint: Checkpoint, ids: torch.Tensor, positions: torch.Tensor | None, lengths: Lengths | None

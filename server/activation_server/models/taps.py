@@ -1,11 +1,12 @@
-"""Copies modules' inputs and outputs during a forward pass, and ends the pass once it has them all."""
+"""Copies modules' inputs and outputs during a forward pass, which then ends. Or changes one, and lets it go on."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from activation_server.errors import InputError
 
@@ -18,6 +19,14 @@ class Target:
     is_input: bool
     convert: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
     """Makes the values from the module and its tensor, where no module has them as they are."""
+    is_residual: bool = False
+    """The block adds this same tensor to the module's branch, so a splice must reach both."""
+    is_before_gain: bool = False
+    """The values are a norm's input, normalized. Otherwise `convert` gives a view."""
+
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+"""From a hook's [batch, length, width] to what replaces it."""
 
 
 class _Done(Exception):
@@ -30,10 +39,14 @@ class _Tap:
     def __init__(self, module: Any, target: Target, stop_if_done: Callable[[], None]) -> None:
         self.module, self.target = module, target
         self.value: torch.Tensor | None = None
+        self.is_wanted = True
+        self.change: Callable[[torch.Tensor], torch.Tensor] | None = None
         self._stop_if_done = stop_if_done
         inner, is_input = module.forward, target.is_input
 
         def forward(*args: Any, **kwargs: Any) -> Any:
+            if self.change is not None:
+                return self._splice(inner, args, kwargs)
             if is_input:
                 self._keep([*args, kwargs.get("hidden_states"), *kwargs.values()])
             output = inner(*args, **kwargs)
@@ -43,11 +56,36 @@ class _Tap:
 
         module.forward = forward
 
+    def _splice(self, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Only the first call of the module is changed, as only the first is read."""
+        (change, self.change), target = (self.change, None), self.target
+        given = [*args, kwargs.get("hidden_states"), *kwargs.values()] if target.is_input else inner(*args, **kwargs)
+        old = _first_activations(given)
+        assert change is not None and old is not None
+        new = old if target.is_residual else old.clone()
+        values = target.convert(self.module, new) if target.convert else new
+        values.copy_(change(values))
+        if target.is_before_gain:
+            return _with_gain(inner, values, old.dtype)
+
+        def swapped(structure: Any) -> Any:
+            return tree_map_only(torch.Tensor, lambda each: new if each is old else each, structure)
+
+        return inner(*swapped(args), **swapped(kwargs)) if target.is_input else swapped(given)
+
     def _keep(self, values: Any) -> None:
-        if self.value is None and (tensor := _first_activations(values)) is not None:
+        if self.is_wanted and self.value is None and (tensor := _first_activations(values)) is not None:
             self.value = tensor.clone()  # Later code may change it in place.
             if not torch.compiler.is_compiling():
                 self._stop_if_done()
+
+
+def _with_gain(norm: Any, normalized: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Each kind of norm stores its gain in its own way, but all leave a vector of alternating 1 and -1 as it is."""
+    signs = torch.ones(normalized.shape[-1], dtype=dtype, device=normalized.device)
+    signs[::2] = -1
+    bias = norm(torch.zeros_like(signs)).float()
+    return (normalized * (norm(1024 * signs).float() - bias) * signs + bias).to(dtype)
 
 
 def _first_activations(values: Any) -> torch.Tensor | None:
@@ -72,7 +110,7 @@ class Taps:
 
     def stop_if_done(self) -> None:
         """A compiled block cannot stop halfway, so call this after each."""
-        if all(self._taps[name].value is not None for name in self._wanted):
+        if self._wanted and all(self._taps[name].value is not None for name in self._wanted):
             raise _Done
 
     def read(self, model: Any, names: Iterable[str], ids: torch.Tensor, **inputs: Any) -> list[torch.Tensor]:
@@ -85,6 +123,25 @@ class Taps:
         finally:
             for tap in self._taps.values():
                 tap.value = None
+
+    @contextlib.contextmanager
+    def splicing(self, name: str, change: Change | None, batch: int, length: int) -> Iterator[None]:
+        """Within this, a forward pass is whole, and that hook's values are changed."""
+
+        def reshaped(values: torch.Tensor) -> torch.Tensor:
+            assert change is not None
+            if values.ndim > 2 and len(values) != batch:
+                raise InputError(f"hook_point {name!r} is the same for every sequence, so it cannot be spliced.")
+            return change(values.reshape(batch, length, -1)).view(values.shape)
+
+        self._wanted, self._taps[name].change = [], change and reshaped
+        try:
+            for tap in self._taps.values():
+                tap.is_wanted = False
+            yield
+        finally:
+            for tap in self._taps.values():
+                tap.is_wanted, tap.change = True, None
 
     def _rows(self, name: str, batch: int, length: int) -> torch.Tensor:
         tap = self._taps[name]

@@ -1,8 +1,7 @@
 """Runs single prompts through the stream's models."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,52 +9,55 @@ import torch
 from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.prompts.cache import Prompt, PromptCache
+from activation_server.prompts.sequences import RunOnModels, SequenceRunner
 from activation_server.stream.live import LiveStream
 from activation_server.tokens.sources.conversations import Conversation, read_conversation
 
 Given = str | list[dict[str, str]] | np.ndarray
 """Text gets one BOS, and a conversation exactly its template's ids. Token ids run as they are."""
-RunOnModels = Callable[[Callable[[], torch.Tensor]], torch.Tensor]
-"""Runs a job on the models' thread, so that the harvest waits only for that job."""
+
+_TOKENS_AT_ONCE = 2048
 
 
-@dataclass(frozen=True)
-class Answer:
-    token_ids: list[int]
-    tokens: list[str]
-    activations: bytes
-    """float32 [positions, width], not scaled."""
+class Prompter:
+    """Its `sequences` runs the data's own."""
 
-
-class Prompter(Protocol):
-    def answer(self, given: Given, run: RunOnModels) -> Answer:
-        """Raises `InputError` for a prompt that cannot be run."""
-
-
-class LocalPrompter:
-    def __init__(self, config: Config, live: LiveStream) -> None:
+    def __init__(self, config: Config, live: LiveStream, shard: int = 0) -> None:
+        self.sequences = SequenceRunner(config, live, shard)
         self._vocabulary, self._harvester, self._seq_len = live.vocabulary, live.harvester, config.seq_len
         self._cache = None
-        if config.prompt_cache:
+        if config.prompt_cache and not shard:
             plan = live.harvester.plan
             made_from = (plan.checkpoints, plan.layout, config.dtype, config.center)
             self._cache = PromptCache(config.prompt_cache, config.prompt_cache_bytes, *made_from)
 
-    def answer(self, given: Given, run: RunOnModels) -> Answer:
-        def compute(ids: np.ndarray) -> torch.Tensor:
-            return run(lambda: self._harvester.run([ids])[0, : len(ids)].cpu())
+    def answer(self, prompts: list[Prompt], run: RunOnModels) -> Iterator[bytes]:
+        """float32 [positions, width] for each, not scaled. A prompt that is not cached runs with those after it."""
+        computed: dict[int, torch.Tensor] = {}
 
-        prompt = self._encode(given)
-        acts = self._cache.get(prompt, compute) if self._cache else compute(prompt.token_ids)
-        return Answer(prompt.token_ids.tolist(), prompt.tokens, acts.numpy().tobytes())
+        def compute(index: int, ids: np.ndarray) -> torch.Tensor:
+            if index not in computed:
+                batch = _next_batch([prompt.token_ids for prompt in prompts[index:]])
+                acts = run(lambda: self._harvester.run_unpadded(batch).cpu())
+                computed.update(enumerate(acts, index))
+            return computed.pop(index)[: len(ids)]
 
-    def _encode(self, given: Given) -> Prompt:
+        for index, prompt in enumerate(prompts):
+            acts = self._cache.get(prompt, partial(compute, index)) if self._cache else compute(index, prompt.token_ids)
+            yield acts.numpy().tobytes()
+
+    def encode(self, given: Given, add_generation_prompt: bool = False) -> Prompt:
+        """Raises `InputError` for a prompt that cannot be run."""
+        if add_generation_prompt and not isinstance(given, list):
+            raise InputError("add_generation_prompt is for conversations, and this prompt is not one.")
         if isinstance(given, np.ndarray):
             text, ids = None, given
         elif isinstance(given, str):
             text, ids = given, self._vocabulary.encode_text(given)
         else:
-            text = self._vocabulary.template().render(read_conversation(given, {}) or Conversation([]))
+            text = self._vocabulary.template().render(
+                read_conversation(given, {}) or Conversation([]), add_generation_prompt
+            )
             ids = self._vocabulary.encode_rendered(text)
         if not 1 <= len(ids) <= self._seq_len:
             raise InputError(f"The prompt has {len(ids):,} tokens, and must have 1 to seq_len = {self._seq_len}.")
@@ -65,3 +67,9 @@ class LocalPrompter:
             )
         pieces = self._vocabulary.pieces(ids, is_conversation=isinstance(given, list))
         return Prompt(self._vocabulary.decode(ids) if text is None else text, ids, pieces)
+
+
+def _next_batch(waiting: list[np.ndarray]) -> list[np.ndarray]:
+    """The first, and as many more as keep the padded batch small."""
+    sizes = np.maximum.accumulate(list(map(len, waiting))) * np.arange(1, len(waiting) + 1)
+    return waiting[: max(1, int(np.count_nonzero(sizes <= _TOKENS_AT_ONCE)))]

@@ -137,7 +137,9 @@ class Service(ABC):
                 parts.append(part)
                 self._uploads[call] += len(part)
                 if self._uploads[call] > MAX_LOOKUP_BYTES:
-                    raise Refusal(f"The reconstruction is past the limit of {MAX_LOOKUP_BYTES:,} bytes. Lower batch_size.")
+                    raise Refusal(
+                        f"The reconstruction is past the limit of {MAX_LOOKUP_BYTES:,} bytes. Lower batch_size."
+                    )
                 if len(self._uploads) > MAX_TRAINERS or sum(self._uploads.values()) > _MOST_UPLOADED_BYTES:
                     raise Refusal("Other evaluations have taken all the room.", grpc.StatusCode.UNAVAILABLE)
             message, parts = b"".join(parts), []

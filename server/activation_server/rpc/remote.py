@@ -13,7 +13,7 @@ import numpy as np
 from activation_client import ActivationError, EndOfStream, ServerError
 from activation_client.layout import BITS
 from activation_client.options import subscription
-from activation_client.stream.carriers import HAS_RINGS
+from activation_client.stream.carriers import HAS_DIRECT, HAS_RINGS
 from activation_client.stream.prefetch import Prefetcher
 from activation_client.stream.to_device import Arrival
 from activation_client.v1 import activations_pb2 as pb
@@ -98,6 +98,7 @@ class RemoteStream:
             start="beginning",
             on_gap="wait",
             wants_ring=HAS_RINGS,
+            wants_direct=HAS_DIRECT and not self._upstream.uses_tls,
         )
         subscribe.MergeFrom(pb.Subscribe(start=position_message(start), expected=self._upstream.identity))
         subscribe.wants_runs = subscribe.keeps_last_rows = True

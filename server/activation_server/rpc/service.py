@@ -1,6 +1,5 @@
 """Answers trainers from a stream in this process."""
 
-from activation_server.rpc.lookups import Lookups
 import asyncio
 import collections
 import logging
@@ -8,12 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.errors import InputError
-from activation_server.prompts.prompter import Given, Prompter
+from activation_server.prompts.prompter import Prompter
 from activation_server.rpc.carriers import into_messages
+from activation_server.rpc.data_port import DataPort
+from activation_server.rpc.lookups import Lookups
 from activation_server.rpc.methods import LOOKUPS, NoRoom, Service
 from activation_server.rpc.requests import (
     Refusal,
@@ -39,7 +37,6 @@ from activation_server.stream.interface import Report, Stream
 from activation_server.stream.rows import BEGINNING
 from activation_server.worker import Worker
 
-
 log = logging.getLogger(__name__)
 
 
@@ -57,6 +54,8 @@ class Served:
 
 class StreamService(Service):
     """Opens a stream, runs its harvest loop, and gives each call a session."""
+
+    data_port: DataPort | None = None
 
     def __init__(self, opener: Callable[[Report], Served]) -> None:
         """`opener` does the slow part of starting."""
@@ -100,11 +99,10 @@ class StreamService(Service):
             check_identity(request.expected, self._info.identity)
         if self._upstream and method != "GetInfo":
             return (await self._upstream.pass_on(method, request)).SerializeToString()
-        if method == "GetSequence":
-            return (await self._lookups.sequence(request)).SerializeToString()
-        check_reads_widths(request.reads_widths, self._loop.stream.description)
-        if method == "GetActivations":
-            return (await self._lookups.activations(request)).SerializeToString()
+        if method in ("GetInfo", "GetActivations"):
+            check_reads_widths(request.reads_widths, self._loop.stream.description)
+        if method != "GetInfo":
+            return await self._lookups.answer(method, request)
         if request.HasField("start"):
             self._loop.stream.check(check_position(request.start))
         response, description = pb.GetInfoResponse(info=self._info), self._loop.stream.description
@@ -124,7 +122,7 @@ class StreamService(Service):
         level = logging.DEBUG if subscription.is_validation or request.share.shard else logging.INFO
         log.log(level, "Trainer %r has connected", subscription.name)
         try:
-            await session.run(ring_room)
+            await session.run(ring_room, self.data_port)
         finally:
             trainer.close()
             self._sessions.remove(session)

@@ -6,17 +6,19 @@ import logging
 import time
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import grpc
 import numpy as np
 
-from activation_client.layout import RowLayout, write_labels
+from activation_client.layout import LABELS, RowLayout, write_labels
 from activation_client.stream.carriers import HAS_RINGS
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable
-from activation_server.rpc.carriers import Carrier, Chunks, Ring
+from activation_server.rpc.carriers import Carrier, Chunks, Direct, Ring
+from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.requests import Refusal, Subscription, parse, position_message, unbroken_runs
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.trainer import Trainer
@@ -30,7 +32,7 @@ _ids = itertools.count(1)
 
 
 class Session(ABC):
-    """Payloads go as chunks, unless the trainer takes up the offer of a ring before it first asks for rows."""
+    """Payloads go as chunks, unless the trainer takes up the offer of another carrier before it first asks for rows."""
 
     def __init__(
         self, context: Any, info: pb.Info, subscription: Subscription, trainer: Trainer, server_rows: Meter
@@ -46,7 +48,9 @@ class Session(ABC):
         self._context, self._info, self._layout = context, info, RowLayout.of(info)
         self._server_rows = server_rows
         self._prefetch = min(8, max(2, _PREFETCH_BYTES // subscription.batch_bytes))
-        self._offer: Ring | None = None
+        self._ring: Ring | None = None
+        self._direct: Direct | None = None
+        """These two are set while they are on offer."""
         self._has_asked = False
         self._trainer_is_done = False
         self._heard = asyncio.Event()
@@ -62,53 +66,73 @@ class Session(ABC):
         """Sends what the trainer asks for, until the call is over."""
 
     def _started(self) -> pb.Started:
-        return pb.Started(info=self._info, prefetch=self._prefetch, ring=self._offer.offer if self._offer else None)
+        ring, direct = self._ring.offer if self._ring else None, self._direct.offer if self._direct else None
+        return pb.Started(info=self._info, prefetch=self._prefetch, ring=ring, direct=direct)
 
     @property
     def carrier_bytes(self) -> int:
-        return (self._offer or self.carrier).n_bytes
+        return (self._ring or self.carrier).n_bytes
 
-    async def run(self, ring_room: int) -> None:
+    async def run(self, ring_room: int, data_port: DataPort | None) -> None:
+        if self.subscription.wants_direct and data_port:
+            self._direct = Direct(data_port)
         if self.subscription.wants_ring and HAS_RINGS:
             self._offer_ring(ring_room)
         try:
             await self._write(started=self._started())
             await race(self._listen(), self._answer())
         finally:
-            (self._offer or self.carrier).close()
+            self.carrier.close()
+            self._close_offers()
 
     def _offer_ring(self, room: int) -> None:
         if self._prefetch * self.subscription.batch_bytes > room:
             self._log_no_ring(logging.WARNING, "the allowance for rings is used up. A smaller batch_size may fit")
             return
         try:
-            self._offer = Ring(self._prefetch, self.subscription.batch_bytes)
+            self._ring = Ring(self._prefetch, self.subscription.batch_bytes)
         except OSError as error:  # Too many open files, or a sandbox that forbids it. Chunks always work.
             self._log_no_ring(logging.WARNING, error)
 
-    def _withdraw_ring(self, ring: Ring) -> None:
-        """The trainer has asked for rows without it."""
-        if ring.failure or ring.handed_over:
-            self._log_no_ring(logging.WARNING, ring.failure or "it could not map the ring, and its own log says why")
+    def _attach(self, kind: str | None) -> bool:
+        """Whether that kind of message takes up an offer."""
+        if kind == "ring_attached" and self._ring and self._ring.handed_over:
+            self.carrier, self._ring = self._ring, None
+        elif kind == "direct_attached" and self._direct and self._direct.handed_over:
+            self.carrier, self._direct = self._direct, None
         else:
+            return False
+        return True
+
+    def _withdraw_offers(self) -> None:
+        if self._direct and self.carrier.name == Chunks.name:
+            message = "Trainer %r gets batches over gRPC, because it did not reach port %d. Open that port to it."
+            log.warning(message, self.subscription.name, self._direct.offer.port)
+        if (ring := self._ring) and (ring.failure or ring.handed_over):
+            self._log_no_ring(logging.WARNING, ring.failure or "it could not map the ring, and its own log says why")
+        elif ring:
             level = logging.DEBUG if self.subscription.is_validation else logging.INFO
             self._log_no_ring(level, "it did not reach the ring, as from another host or network namespace")
-        self._offer = None
-        ring.close()
+        self._close_offers()
+
+    def _close_offers(self) -> None:
+        if self._ring:
+            self._ring.close()
+        if self._direct:
+            self._direct.close()
+        self._ring = self._direct = None
 
     def _log_no_ring(self, level: int, cause: object) -> None:
-        log.log(level, "Trainer %r gets batches over gRPC and not shared memory: %s.", self.subscription.name, cause)
+        way = "the network" if self._direct else self.carrier.name
+        log.log(level, "Trainer %r gets batches over %s and not shared memory: %s.", self.subscription.name, way, cause)
 
     async def _listen(self) -> None:
         while (message := await self._context.read()) is not grpc.aio.EOF:
             request = parse(message, pb.StreamRequest)
-            if request.HasField("ring_attached") and self._offer and self._offer.handed_over:
-                self.carrier, self._offer = self._offer, None
-                continue
-            self._hear(request)
-            self._has_asked = True
-            if self._offer:
-                self._withdraw_ring(self._offer)
+            if not self._attach(request.WhichOneof("kind")):
+                self._hear(request)
+                self._has_asked = True
+            self._withdraw_offers()
             self._heard.set()
         self._trainer_is_done = True
         self._heard.set()
@@ -127,16 +151,19 @@ class Session(ABC):
 
     async def _send(self, header: pb.BatchHeader, runs: list[Rows]) -> None:
         """Completes the header from the rows."""
-        labels, sites = np.concatenate([rows.labels for rows in runs]), self.subscription.sites
+        # `np.concatenate` would compare every run's fields in Python, and then copy them one by one.
+        labels, sites = np.frombuffer(b"".join(rows.labels.tobytes() for rows in runs), LABELS), self.subscription.sites
         write_labels(header, labels)
         header.payload_bytes = len(labels) * self.subscription.row_bytes
         picked = (replace(rows, values=self._layout.pick(rows.values, sites), message=None) for rows in runs)
-        messages = await self.carrier.messages(header, picked if sites else runs)
-        async with self._writing:
-            for message in messages:
-                await self._context.write(message)
+        await self.carrier.send(header, picked if sites else runs, self._write_batch)
         self.rows.add(len(labels))
         self._server_rows.add(len(labels))
+
+    async def _write_batch(self, header: pb.BatchHeader, chunks: Iterable[bytes]) -> None:
+        async with self._writing:
+            for message in itertools.chain([pb.StreamResponse(header=header).SerializeToString()], chunks):
+                await self._context.write(message)
 
     async def _say_waiting(self, reason: str, healthy: bool) -> None:
         await self._write(waiting=pb.Waiting(reason=printable(reason), healthy=healthy))

@@ -55,6 +55,7 @@ class Upstream(ABC):
 
     name: str
     """What its status calls the reader."""
+    uses_tls = False
 
     def __init__(self) -> None:
         self.identity: pb.Identity | None = None
@@ -154,7 +155,7 @@ class OtherServer(Upstream):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.name = f"relay {socket.gethostname()}:{os.getpid()}"
-        self._endpoint = endpoint
+        self._endpoint, self.uses_tls = endpoint, endpoint.uses_tls
         super().__init__()
 
     def prefetcher(self, subscribe: pb.Subscribe) -> Prefetcher:

@@ -1,6 +1,5 @@
 """The stream as a function of its config, computed by running the models."""
 
-from activation_server.tokens.sequences import TokenSequence
 import collections
 import itertools
 import logging
@@ -27,6 +26,7 @@ from activation_server.stream.rows import Position, PositionError, Rows, check_n
 from activation_server.tokens.corpus import Corpus
 from activation_server.tokens.packing import Group, Packed, Unpacked
 from activation_server.tokens.read_ahead import LoggedSequences
+from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

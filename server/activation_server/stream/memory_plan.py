@@ -11,6 +11,7 @@ from activation_server import host_memory
 from activation_server.buffer.deal import Geometry
 from activation_server.config import Config
 from activation_server.errors import InputError
+from activation_server.harvest.losses import LOGITS_BYTES
 from activation_server.harvest.plan import HarvestPlan
 from activation_server.units import format_bytes
 
@@ -59,7 +60,7 @@ def out_of_memory_explained() -> Iterator[None]:
 def _remedy(device: torch.device, needs: dict[str, int], free: int) -> str:
     """Names the keys behind the largest part that a key can shrink."""
     if needs["weights"] > free:
-        return "The weights alone do not fit. Use an earlier hook_point, or give each model its own device or devices."
+        return "The weights alone do not fit. Use an earlier hook_point and no evaluation, or give each model its own device or devices."
     keys = {
         "forward": "model_batch_size",
         "buffers": "buffer_mult or max_passes" + ("" if device == _HOST else ", or set buffer_device = 'cpu'"),
@@ -67,7 +68,7 @@ def _remedy(device: torch.device, needs: dict[str, int], free: int) -> str:
         "windows": "buffer_mult, window_bytes or max_passes",
         "validation": "validation_rows",
     }
-    largest = max(needs.keys() - {"weights"}, key=needs.__getitem__)
+    largest = max(needs.keys() - {"weights", "logits"}, key=needs.__getitem__)
     return f"Lower {keys[largest.split()[0]]}."
 
 
@@ -83,6 +84,7 @@ def _needs(
             needs[device]["weights"] += size
     # In float32, then scaled, then gathered for each pass. The models' own working memory is not known here.
     needs[plan.device]["forward batch"] += (3 + buffers) * forward_bytes
+    needs[plan.device]["logits"] += LOGITS_BYTES * config.evaluation
     needs[buffer_device][f"buffers ({buffers})"] += buffers * slots * row_bytes
     # A window may run one step over its limit.
     needs[_HOST]["forward batch"] += passes * forward_bytes

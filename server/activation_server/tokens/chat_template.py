@@ -35,11 +35,11 @@ class ChatTemplate:
         self._finder = RoleFinder("".join(self._named.values()))
         self._outline = functools.lru_cache(256)(lambda roles: Outline(roles, functools.partial(self._apply, None)))
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         # A template would write a missing or structured content as nothing, or as Python's repr.
         if not conversation.messages or not all(map(self._is_message, conversation.messages)):
             raise InputError("a conversation must be a list of messages, each with a text 'role' and 'content'.")
-        return self._apply(conversation.tools, conversation.messages)
+        return self._apply(conversation.tools, conversation.messages, add_generation_prompt)
 
     def label(self, conversation: Conversation, text: str) -> Rendering:
         """`text` is `render(conversation)`."""
@@ -49,10 +49,12 @@ class ChatTemplate:
         roles, is_whole = found or self._finder.label(messages, text, functools.partial(self._apply, tools))
         return Rendering(text, roles, is_whole and all(_tool_name(tool) in text for tool in tools or []))
 
-    def _apply(self, tools: list[Any] | None, messages: list[Message]) -> str:
+    def _apply(self, tools: list[Any] | None, messages: list[Message], opens_reply: bool = False) -> str:
         try:
             jinja = _STOPPED_CLOCK + self._named["tool_use" if tools and "tool_use" in self._named else "default"]
-            return self.tokenizer.apply_chat_template(messages, tools=tools, chat_template=jinja, tokenize=False)
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=jinja, tokenize=False, add_generation_prompt=opens_reply
+            )
         except Exception as error:  # A template can raise anything.
             raise InputError(
                 f"the chat template rejects the conversation: {one_line(error)!r}. "
