@@ -35,10 +35,10 @@ class Transcoder(nn.Module):
     @torch.no_grad()
     def fold(self, input_factors: Tensor, output_factors: Tensor) -> None:
         """Afterwards it works on the model's own activations."""
-        self.W_enc *= input_factors[:, None, None]
-        self.b_dec /= output_factors[:, None]
+        self.W_enc.mul_(input_factors[:, None, None])
+        self.b_dec.div_(output_factors[:, None])
         for decoder, factor in zip(self.W_dec, output_factors, strict=True):
-            decoder /= factor
+            decoder.div_(factor)
 
 
 def main() -> None:

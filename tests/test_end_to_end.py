@@ -31,10 +31,11 @@ def test_every_token_arrives_once_with_both_models_scaled_values(serve, pair, to
         with pytest.raises(EndOfStream):
             client.next()
 
-    acts, token_ids, sequence, position = (
+    acts, token_ids, sequence, position, source_index, role = (
         torch.cat(column) for column in zip(*(vars(b).values() for b in found), strict=True)
     )
     assert [batch.acts.shape for batch in found] == [(8, 2, tiny.D_MODEL)] * 64
+    assert not source_index.any() and {client.info.roles[each] for each in role.tolist()} == {"unknown"}
     served = sorted(zip(in_file[sequence].tolist(), position.tolist(), strict=True))
     assert served == [(row, place) for row in range(64) for place in range(1, 9)]
     assert token_ids.tolist() == tokens[in_file[sequence], position].tolist()

@@ -56,7 +56,7 @@ def train(root, address):
 
 
 def test_the_released_client_gets_its_stream_from_todays_server_and_through_a_relay(roots, tmp_path):
-    with listening(TODAY, "serve", "mixed.toml", "--state-dir", tmp_path) as address:
+    with listening(TODAY, "serve", "mixed.toml", "--state-dir", tmp_path, "--data-port", "0") as address:
         train(roots["released"], address)
         with listening(TODAY, "relay", address) as relay:
             train(roots["released"], relay)

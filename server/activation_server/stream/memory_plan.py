@@ -60,7 +60,10 @@ def out_of_memory_explained() -> Iterator[None]:
 def _remedy(device: torch.device, needs: dict[str, int], free: int) -> str:
     """Names the keys behind the largest part that a key can shrink."""
     if needs["weights"] > free:
-        return "The weights alone do not fit. Use an earlier hook_point and no evaluation, or give each model its own device or devices."
+        return (
+            "The weights alone do not fit. Use an earlier hook_point and no evaluation, "
+            "or give each model a device of its own, or a list."
+        )
     keys = {
         "forward": "model_batch_size",
         "buffers": "buffer_mult or max_passes" + ("" if device == _HOST else ", or set buffer_device = 'cpu'"),

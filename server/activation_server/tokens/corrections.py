@@ -1,5 +1,6 @@
 """Decides from a source's first records whether release 0.1 read it wrongly, and what kinds of document it holds."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
@@ -55,7 +56,7 @@ def is_corrected(source: Source, splits: list[Documents], surveys: list[Survey])
 def check_keys(source: Source, found: Survey) -> None:
     if found.kinds and not source.concatenate and "text" not in found.kinds:
         raise InputError(f"{source.label} does not begin with text, so concatenate would have no effect. Leave it out.")
-    possible = {"text": ["text"], "tokens": ["unknown"], "conversation": source.roles or []}
+    possible: dict[str, Sequence[str]] = {"text": ["text"], "tokens": ["unknown"], "conversation": source.roles or []}
     if source.roles and found.kinds and not any(set(possible[kind]) & set(source.roles) for kind in found.kinds):
         raise InputError(
             f"{source.label} does not begin with conversations, so no token has one of the roles {source.roles}. "
@@ -81,5 +82,5 @@ def _survey(sequencer: Sequencer, documents: Documents) -> tuple[Survey, bool]:
         if isinstance(error, outages.GaveUp):  # An outage must not decide how a source is read.
             raise
         is_sound = False  # The stream meets the fault in its own time.
-    kinds = sorted({document.as_read(corrected=True).kind for document in head})
+    kinds: list[str] = sorted({document.as_read(corrected=True).kind for document in head})
     return Survey(kinds, any(map(sequencer.needs_correction, head)), is_whole), is_sound
