@@ -78,7 +78,7 @@ def test_each_models_raw_values_are_filed_in_pattern_lenss_layout_and_reused(set
                 hooks, (np.float32, (1, 6, 32))
             )
         assert torch.equal(
-            load_activations(model, {"text": "hello"}, tmp_path)[1][hooks[1]][0], first[:, 2 * index + 1]
+            load_activations(model, {"text": "hello"}, tmp_path)[1][hooks[1]][0], first.split(32, 1)[2 * index + 1]
         )
 
 
