@@ -3,14 +3,19 @@
 Saved positions and recordings depend on these outputs. A change here needs a new `ORDER_VERSION`.
 """
 
+import functools
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
 ORDER_VERSION = 1
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_constant = functools.partial(np.array, dtype=np.uint64)  # A scalar would be made into an array at each use.
+_ONE, _GOLDEN_GAMMA, _LAST_SHIFT = _constant(1), _constant(0x9E3779B97F4A7C15), _constant(31)
+_MIXES = (_constant(30), _constant(0xBF58476D1CE4E5B9)), (_constant(27), _constant(0x94D049BB133111EB))
 _FEISTEL_ROUNDS = 8
+_ENTRIES_AT_ONCE = 1024
 
 
 def derive_key(*parts: int | str) -> int:
@@ -21,10 +26,28 @@ def derive_key(*parts: int | str) -> int:
 
 def draw(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
     """The outputs of SplitMix64 seeded with `key` at each counter, as uint64. Distinct counters never tie."""
-    state = np.asarray(key, dtype=np.uint64) + (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN_GAMMA
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    state = np.asarray(key, dtype=np.uint64) + (counters.astype(np.uint64) + _ONE) * _GOLDEN_GAMMA
+    for shift, multiplier in _MIXES:
+        state ^= state >> shift
+        state *= multiplier
+    state ^= state >> _LAST_SHIFT
+    return state
+
+
+def order_within(classes: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """`np.lexsort((draws, classes))`, several times as fast, for classes that are small int64 and not negative.
+
+    Each item becomes one integer: its class, the high bits of its draw, and its index. Those are sorted.
+    """
+    class_bits, index_bits = int(classes.max(initial=1)).bit_length(), len(draws).bit_length()
+    index_mask = (1 << index_bits) - 1
+    items = (classes.view(np.uint64) << (64 - class_bits) | draws >> class_bits).view(np.int64)
+    items &= ~index_mask
+    items |= np.arange(len(draws))
+    items.view(np.uint64).sort()
+    high = items >> index_bits
+    is_tied = np.count_nonzero(high[1:] == high[:-1])  # Then the bits that were left out decide.
+    return np.lexsort((draws, classes)) if is_tied else items & index_mask
 
 
 def permutation(key: int, size: int) -> np.ndarray:
@@ -51,3 +74,9 @@ def permuted(key: int, size: int, indices: np.ndarray) -> np.ndarray:
         values[outside] = (left << half_bits) | right
         outside = values >= size
     return values.astype(np.int64)
+
+
+def permuted_from(key: int, size: int, start: int) -> Iterator[int]:
+    """The entries of `permuted` from `start` on, computed in blocks, because one costs nearly as much as many."""
+    for first in range(start, size, _ENTRIES_AT_ONCE):
+        yield from permuted(key, size, np.arange(first, min(size, first + _ENTRIES_AT_ONCE))).tolist()

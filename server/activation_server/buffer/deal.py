@@ -7,16 +7,18 @@ so badly mixed. They are folded together, first with last, at each end.
 A group is one sequence, or several with `packing`.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from activation_client.layout import LABELS
-from activation_server.randomness import derive_key, draw
-from activation_server.tokens.packing import Group
+from activation_server.buffer.page_index import PageIndex
+from activation_server.randomness import derive_key, draw, order_within
+from activation_server.tokens.packing import Group, kept_tokens
 
-_FREE = np.iinfo(np.int64).max
+_LABEL_BYTES = np.dtype((np.void, LABELS.itemsize))
 SPARE_SLOT = 0
 """Takes the writes that nobody will read, so that one scatter can cover a whole forward batch."""
 
@@ -72,16 +74,20 @@ class Move:
 
 
 class Dealer:
-    """Deals one epoch, leaving out the pages before `first_page`."""
+    """Deals one epoch, leaving out the pages before `first_page`.
+
+    Labels are moved with `take` and `put`, or as plain bytes. Indexing would copy them a field at a time.
+    """
 
     def __init__(self, geometry: Geometry, seed: int, epoch: int, first_page: int) -> None:
+        self.kept_rows = 0
+        """In all the groups so far."""
         self._geometry = geometry
         self._first_page = first_page
-        self._deal_key = derive_key(seed, "deal", epoch)
-        self._page_key = derive_key(seed, "page", epoch)
+        self._keys = np.array([[derive_key(seed, use, epoch)] for use in ("deal", "page")], np.uint64)
         self._labels = np.zeros(geometry.slots, LABELS)
-        self._pages = self._labels["page"]  # A view.
-        self._pages[:] = _FREE
+        """Until a row leaves, its `page` holds the bits of its draw, which decides its place in the page."""
+        self._index = PageIndex(geometry.slots, geometry.width)
         # A stack, of which `_n_free` are live.
         self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1, dtype=np.int32)
         self._n_free = len(self._free)
@@ -93,57 +99,70 @@ class Dealer:
 
     def deal(self, first: int, groups: list[Group], padded_length: int) -> Move:
         """Takes the epoch's groups from number `first` on. The pages that they complete leave."""
-        dealt = [self._label(first + k, group) for k, group in enumerate(groups)]
-        fresh = np.concatenate([labels for labels, _ in dealt])
-        source = np.concatenate([k * padded_length + kept for k, (_, kept) in enumerate(dealt)])
-        stop = first + len(groups)
-        stays = fresh["page"] >= max(stop, self._first_page)
-        direct = ~stays & (fresh["page"] >= self._first_page)
+        fresh = kept_tokens(groups, padded_length)
+        # A row's two random numbers depend on nothing but the row.
+        sequence_keys = draw(self._keys, fresh.sequences).repeat(fresh.in_sequence, axis=1)
+        deal_draws, page_draws = draw(sequence_keys, fresh.labels["position"])
+        fresh.labels["page"] = page_draws.view(np.int64)
+        pages = self._pages_of(first, fresh.in_group, deal_draws)
+        self.kept_rows += len(pages)
 
+        stop = first + len(groups)
+        stays = pages >= max(stop, self._first_page)
+        direct = (~stays).nonzero()[0]
+        direct = direct[pages[direct] >= self._first_page]
         to_slots = np.full(len(groups) * padded_length, SPARE_SLOT)
-        move = self._release(stop, fresh[direct], source[direct], to_slots)
-        n_staying = np.count_nonzero(stays)
-        assert n_staying <= self._n_free, "Geometry.slots is too small"
-        self._n_free -= int(n_staying)
-        slots = self._free[self._n_free : self._n_free + n_staying]
-        to_slots[source[stays]] = slots
-        self._labels[slots] = fresh[stays]
+        held, held_pages = self._index.take(stop)
+        leaving_pages = np.concatenate([held_pages, pages[direct]])
+        move = self._release(held, leaving_pages, fresh.labels.take(direct), fresh.places[direct], to_slots)
+
+        places = fresh.places[stays]
+        assert len(places) <= self._n_free, "Geometry.slots is too small"
+        self._n_free -= len(places)
+        slots = self._free[self._n_free : self._n_free + len(places)].astype(np.int64)
+        to_slots[places] = slots
+        self._labels.put(to_slots[fresh.places], fresh.labels)
+        self._index.add(slots, pages[stays])
         return move
 
     def drain(self, n_groups: int, pages_at_once: int) -> Iterator[Move]:
         """After the last group: the remaining pages in pairs, first with last."""
         low, high = self._geometry.tail(n_groups)
-        held = np.flatnonzero(self._pages != _FREE)
-        pages = np.minimum(self._pages[held], low + high - self._pages[held])
-        self._pages[held] = np.where(pages < self._first_page, _FREE, pages)
-        nothing = np.zeros(0, np.int64)
-        while (page := self._pages.min()) != _FREE:
-            yield self._release(page + pages_at_once, np.zeros(0, LABELS), nothing, nothing)
+        slots, pages = self._index.take(high + 1)
+        pages = np.minimum(pages, low + high - pages)
+        order = pages.argsort()
+        slots, pages = slots[order], pages[order]
+        start, nothing = pages.searchsorted(self._first_page), np.zeros(0, np.int64)
+        while start < len(pages):
+            stop = pages.searchsorted(pages[start] + pages_at_once)
+            yield self._release(slots[start:stop], pages[start:stop], np.zeros(0, LABELS), nothing, nothing)
+            start = stop
 
-    def _label(self, number: int, group: Group) -> tuple[np.ndarray, np.ndarray]:
-        """Its kept rows in the order of the deal: their labels, and their indices in the group."""
-        labels = group.labels()
-        order = np.argsort(_row_draws(self._deal_key, labels["sequence"], labels["position"]))
-        labels, width = labels[order], self._geometry.width
-        pages = number + np.arange(len(labels)) * width // max(len(labels), 1)
-        labels["page"] = np.maximum(pages, width - 1 - pages)
-        return labels, group.kept[order]
+    def _pages_of(self, first: int, counts: list[int], draws: np.ndarray) -> np.ndarray:
+        """For the rows of consecutive groups, which have `counts` of them."""
+        width, group = self._geometry.width, np.arange(len(counts)).repeat(counts)
+        pages = np.empty_like(group)
+        pages[order_within(group, draws)] = np.concatenate([_spread(count, width) for count in counts])
+        pages += group + first
+        return np.maximum(pages, width - 1 - pages) if first < width else pages
 
-    def _release(self, stop_page: int, direct: np.ndarray, direct_from: np.ndarray, to_slots: np.ndarray) -> Move:
-        slots = np.flatnonzero(self._pages < stop_page)
-        labels = np.concatenate([self._labels[slots], direct])
-        self._pages[slots] = _FREE
+    def _release(
+        self, slots: np.ndarray, pages: np.ndarray, direct: np.ndarray, direct_from: np.ndarray, to_slots: np.ndarray
+    ) -> Move:
+        """`pages` are those of the rows in `slots`, and then those of the `direct` rows."""
         self._free[self._n_free : self._n_free + len(slots)] = slots
         self._n_free += len(slots)
-
-        order = np.lexsort((_row_draws(self._page_key, labels["sequence"], labels["position"]), labels["page"]))
-        labels = labels[order]
-        labels["offset"] = np.arange(len(labels)) - np.searchsorted(labels["page"], labels["page"])
+        labels = np.concatenate([self._labels.take(slots).view(_LABEL_BYTES), direct.view(_LABEL_BYTES)]).view(LABELS)
+        nearby = pages - pages.min() if len(pages) else pages
+        order, sizes = order_within(nearby, labels["page"].astype(np.uint64)), np.bincount(nearby)
+        labels = labels.take(order)
+        labels["page"], labels["offset"] = pages[order], np.arange(len(order)) - (sizes.cumsum() - sizes).repeat(sizes)
         from_slots = np.concatenate([slots, np.full(len(direct), SPARE_SLOT)])[order]
-        direct_to = np.flatnonzero(order >= len(slots))
+        direct_to = (order >= len(slots)).nonzero()[0]
         return Move(labels, from_slots, direct_to, direct_from[order[direct_to] - len(slots)], to_slots)
 
 
-def _row_draws(key: int, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """A random number for each row, which depends on nothing but the row."""
-    return draw(draw(key, sequences), positions)
+@functools.lru_cache(maxsize=16)
+def _spread(count: int, width: int) -> np.ndarray:
+    """How many pages after its group's own each row goes, in the order of the deal."""
+    return np.arange(count) * width // max(count, 1)

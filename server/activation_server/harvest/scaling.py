@@ -7,9 +7,13 @@ from activation_client.layout import ELEMENT, RowLayout
 # A row's mark. `NON_FINITE + site` names the first site at which it is not finite.
 FIT, OUTLIER, NON_FINITE = 0, 1, 2
 
+_ROUNDS_TO_INFINITY = 2.0**128 - 2.0**119  # Halfway from the largest bfloat16 to the next power of two.
+
 
 def site_norms(layout: RowLayout, raw: torch.Tensor) -> torch.Tensor:
     """[rows, sites], for [rows, width]."""
+    if layout.d_model:
+        return torch.linalg.vector_norm(layout.stack(raw), dim=-1)
     return torch.stack([torch.linalg.vector_norm(site, dim=-1) for site in layout.split(raw)], dim=1)
 
 
@@ -18,17 +22,22 @@ class Scaler:
         self, layout: RowLayout, factors: list[float], limits: list[float] | None, device: torch.device
     ) -> None:
         self._layout = layout
-        self._factors = torch.tensor(factors, dtype=torch.float32, device=device)
+        self._factors = torch.tensor(factors, dtype=torch.float32, device=device)[:, None]
         self._column_factors = layout.spread(factors).to(device)
-        self._norm_limits = torch.tensor(limits or [torch.inf], dtype=torch.float32, device=device)
+        self._norm_limits = torch.tensor(limits, dtype=torch.float32, device=device)[:, None] if limits else None
+        # Marks from the mildest to the worst. A row gets the worst of its sites' marks.
+        ranked = [FIT, OUTLIER, *reversed(range(NON_FINITE, NON_FINITE + len(factors)))]
+        self._ranked = torch.tensor(ranked, dtype=torch.int32, device=device)
+        self._non_finite_ranks = self._ranked[NON_FINITE:, None]  # That part of the list is its own inverse.
 
     def marks(self, raw: torch.Tensor) -> torch.Tensor:
-        """int32 [rows], for float32 [rows, width]."""
-        norms = site_norms(self._layout, raw)
+        """int32 [rows], for float32 [rows, width]. It takes few operations, as each is a launch on a GPU."""
+        norms = site_norms(self._layout, raw).T.contiguous()
         # A norm is finite only if all its terms are, and no term is larger, so this also catches overflow by scaling.
-        non_finite, site = (~(norms * self._factors).to(ELEMENT).isfinite()).max(dim=1)
-        outlier = (norms > self._norm_limits).any(dim=1)
-        return torch.where(non_finite, NON_FINITE + site, outlier * OUTLIER).int()
+        is_finite = norms * self._factors < _ROUNDS_TO_INFINITY
+        if_finite = FIT if self._norm_limits is None else norms > self._norm_limits
+        ranks = torch.where(is_finite, if_finite, self._non_finite_ranks)
+        return self._ranked.index_select(0, ranks.amax(dim=0))
 
     def scale(self, raw: torch.Tensor) -> torch.Tensor:
         return torch.mul(raw, self._column_factors, out=torch.empty_like(raw, dtype=ELEMENT))

@@ -19,12 +19,12 @@ from activation_server.config import Config
 from activation_server.harvest.calibration import forward_batches, kept_rows, non_finite_error
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.scaling import FIT, NON_FINITE, OUTLIER, Scaler
-from activation_server.randomness import derive_key, permutation, permuted
+from activation_server.randomness import derive_key, permutation, permuted_from
 from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.memory_plan import out_of_memory_explained
 from activation_server.stream.rows import FIRST_VALIDATION_ID, Position, PositionError, Rows, check_not_reshuffled
 from activation_server.tokens.corpus import Corpus
-from activation_server.tokens.packing import Group, Packed, Unpacked
+from activation_server.tokens.packing import Group, Packed, Unpacked, kept_tokens
 from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.vocabulary import Vocabulary
 
@@ -43,17 +43,19 @@ class Filter:
         self._recent = np.zeros(0, np.int32)
 
     def fit(self, marks: np.ndarray) -> np.ndarray:
+        self._recent = np.concatenate([self._recent, marks])[-_VERDICT_ROWS:]
+        if (fit := marks == FIT).all():
+            return fit
         self.dropped["non-finite rows"] += int(np.count_nonzero(marks >= NON_FINITE))
         self.dropped["outlier rows"] += int(np.count_nonzero(marks == OUTLIER))
         if (count := self.dropped["non-finite rows"]) >= self._next_warning:
             self._next_warning = 10 * count
             site = self._site_name(int(marks.max()) - NON_FINITE)
             log.warning("%s rows have been dropped as NaN or infinite, the latest at %s.", f"{count:,}", site)
-        self._recent = np.concatenate([self._recent, marks])[-_VERDICT_ROWS:]
         sites = self._recent[self._recent >= NON_FINITE] - NON_FINITE
         if len(sites) > _VERDICT_ROWS // 2:
             raise non_finite_error(self._site_name(int(np.bincount(sites).argmax())))
-        return marks == FIT
+        return fit
 
 
 _SPARSE_BUFFER = 0.5
@@ -129,7 +131,7 @@ class LiveStream:
                 here = slice(done, done + len(fit))
                 acts[here] = self._scaler.scale(raw).cpu()[fit]
                 first = FIRST_VALIDATION_ID + number * size
-                labels[here] = Group(list(range(first, first + len(batch))), batch).labels()[fit]
+                labels[here] = kept_tokens([Group(list(range(first, first + len(batch))), batch)], 0).labels[fit]
                 done += len(fit)
                 bar.update(len(fit))
                 if done == wanted:
@@ -203,28 +205,25 @@ class LiveStream:
         """A future comes before each forward batch whose sequences are not read yet."""
         size = self._config.model_batch_size
         dealer = Dealer(self._geometry, self._seed, epoch, first_page)
-        order_key = derive_key(self._seed, "epoch", epoch)
         # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
         begin = self._geometry.first_group(first_page) // size * size
         to_fill = self._geometry.first_complete_at(first_page) - begin
-        first, kept = begin, 0
+        first = begin
+        numbers: Iterator[int] = itertools.count(begin)
+        if epoch:  # The first epoch has been read to its end, so this count does not block.
+            numbers = permuted_from(derive_key(self._seed, "epoch", epoch), self._groups.count(FIRST_VALIDATION_ID), begin)
         while (stop := (yield from self._count(first + size))) > first:
-            numbers = np.arange(first, stop)
-            if epoch:  # The first epoch has been read to its end, so this count does not block.
-                numbers = permuted(order_key, self._groups.count(FIRST_VALIDATION_ID), numbers)
-            groups = [self._groups.get(number) for number in numbers.tolist()]
+            groups = [self._groups.get(number) for number in itertools.islice(numbers, stop - first)]
             ids = [[sequence.ids for sequence in group.sequences] for group in groups]
             raw = self.harvester.run_packed(ids) if self._config.packing else self.harvester.run([one for [one] in ids])
+            kept_before = dealer.kept_rows
             move = dealer.deal(first, groups, padded_length=raw.shape[1])
             raw = raw.flatten(0, 1)
             collect = slots.exchange(move, (self._scaler.scale(raw), self._scaler.marks(raw)))
             del raw
-            harvested = sum(len(group.kept) for group in groups)
-            first, kept = stop, kept + harvested
-            progress, density = (
-                min(1.0, (stop - begin) / to_fill),
-                kept / (stop - begin) / self._geometry.rows_per_sequence,
-            )
+            first, harvested = stop, dealer.kept_rows - kept_before
+            progress = min(1.0, (stop - begin) / to_fill)
+            density = dealer.kept_rows / (stop - begin) / self._geometry.rows_per_sequence
             if progress == 1 and density < _SPARSE_BUFFER:
                 self._warn_of_sparse_buffer(density)
             yield _Launched(epoch, move.labels, collect, harvested, progress, progress * density)
@@ -250,8 +249,9 @@ class LiveStream:
     def _collect(self, launched: _Launched, start: Position, first_row: int) -> Rows:
         (acts, marks), labels = launched.collect(), launched.labels
         if not (fit := self._filter.fit(marks.numpy())).all():
-            acts, labels = acts[fit], labels[fit]
-        return Rows(launched.epoch, 0, labels, to_bits(acts)).since(start).numbered_from(first_row)
+            acts, labels = acts[fit], labels.compress(fit)
+        rows = Rows(launched.epoch, first_row, labels, to_bits(acts))
+        return rows if first_row > start.row else rows.since(start).numbered_from(first_row)
 
 
 def _delayed(steps: Iterator[_Launched | Future[None]], ahead: int) -> Iterator[_Launched | Future[None]]:

@@ -15,7 +15,7 @@ from activation_server.harvest.plan import HarvestPlan
 from activation_server.units import format_bytes
 
 _HOST = torch.device("cpu")
-_INDEX_BYTES_PER_SLOT = LABELS.itemsize + 4
+_INDEX_BYTES_PER_SLOT = LABELS.itemsize + 8 + 4  # Its labels, its page, and its place on the stack of free slots.
 
 
 def window_bytes(config: Config, row_bytes: int) -> int:

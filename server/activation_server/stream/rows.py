@@ -74,6 +74,8 @@ class Rows:
     def since(self, position: Position) -> "Rows":
         if position.epoch != self.epoch:
             return self if position.epoch < self.epoch else self[len(self) :]
+        if len(self) and position <= self.start:  # The usual case. A search would first copy the pages.
+            return self
         low, high = np.searchsorted(self.labels["page"], [position.page, position.page + 1])
         return self[int(low + np.searchsorted(self.labels["offset"][low:high], position.offset)) :]
 

@@ -3,7 +3,6 @@
 import bisect
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -24,21 +23,46 @@ class Group:
     ids: list[int]
     sequences: list[TokenSequence]
 
-    @cached_property
-    def kept(self) -> np.ndarray:
-        """The indices of its served tokens."""
-        return np.flatnonzero(np.concatenate([sequence.keep for sequence in self.sequences]))
 
-    def labels(self) -> np.ndarray:
-        """LABELS for those tokens, with no page yet."""
-        labels, stop = np.zeros(len(self.kept), LABELS), 0
-        for id, sequence in zip(self.ids, self.sequences, strict=True):
-            positions = np.flatnonzero(sequence.keep)
-            own, stop = labels[stop : stop + len(positions)], stop + len(positions)
-            own["sequence"], own["position"], own["token_id"] = id, positions, sequence.ids[positions]
-            own["source_index"] = sequence.source_index
-            own["role"] = UNKNOWN_ROLE if sequence.roles is None else sequence.roles[positions]
-        return labels
+@dataclass(frozen=True)
+class KeptTokens:
+    """The served tokens of a forward batch, in order."""
+
+    labels: np.ndarray
+    """LABELS, with no page or offset yet."""
+    places: np.ndarray
+    """For each, `group * padded length + index in the group`."""
+    sequences: np.ndarray
+    """The sequences' ids,"""
+    in_sequence: np.ndarray
+    """and how many of the tokens each has."""
+    in_group: list[int]
+
+
+def kept_tokens(groups: list[Group], padded_length: int) -> KeptTokens:
+    shared, starts, positions, token_ids, in_group = [], [], [], [], []
+    for number, group in enumerate(groups):
+        start, count = number * padded_length, 0
+        for id, sequence in zip(group.ids, group.sequences, strict=True):
+            kept = sequence.keep.nonzero()[0]
+            shared.append((id, sequence.source_index))
+            starts.append(start)
+            positions.append(kept)
+            token_ids.append(sequence.ids[kept])
+            start, count = start + len(sequence.ids), count + len(kept)
+        in_group.append(count)
+    counts = np.array([len(kept) for kept in positions])
+    own = np.zeros(len(shared), LABELS)
+    own["sequence"], own["source_index"] = zip(*shared, strict=True)
+    own["role"] = UNKNOWN_ROLE
+    labels, position = own.repeat(counts), np.concatenate(positions)
+    labels["position"], labels["token_id"] = position, np.concatenate(token_ids)
+    stop = 0
+    for sequence, kept in zip((each for group in groups for each in group.sequences), positions, strict=True):
+        stop += len(kept)
+        if sequence.roles is not None:
+            labels["role"][stop - len(kept) : stop] = sequence.roles[kept]
+    return KeptTokens(labels, position + np.array(starts).repeat(counts), own["sequence"], counts, in_group)
 
 
 class Unpacked:
