@@ -1,6 +1,6 @@
 """The most rows a second that the host can take from a GPU: the whole harvest, with models that cost nothing.
 
-Token rows come from a file, narrow rows go through the buffer into a window, and a cursor reads them. Today's code and
+Token rows come from a file, narrow rows go through the buffer into a window, and a cursor takes them. Today's code and
 the release's each run in a process of their own, `ceiling_server.py`, and take turns.
 """
 

@@ -32,30 +32,28 @@ def make_models_free() -> None:
     Harvester.run = run_once
 
 
-def open_today(config: Any) -> tuple[Any, Any, type]:
+def open_today(config: Any) -> tuple[Any, Any]:
     from activation_server.rpc.carriers import into_messages
     from activation_server.sharing.harvest_loop import HarvestLoop
-    from activation_server.sharing.passes import Cursor, Wait
+    from activation_server.sharing.passes import Cursor
     from activation_server.startup import open_live
-    from activation_server.stream.rows import BEGINNING
     from activation_server.worker import Worker
 
     served = open_live(config, lambda activity: None)
     loop = HarvestLoop(served.stream, served.policy, served.pass_limit, Worker("harvest"), into_messages)
-    return loop, Cursor(name="trainer", position=BEGINNING), Wait
+    return loop, Cursor(name="trainer")
 
 
-def open_released(config: Any) -> tuple[Any, Any, type]:
+def open_released(config: Any) -> tuple[Any, Any]:
     from activation_server.buffer.assembly import open_stream
-    from activation_server.buffer.rows import BEGINNING
     from activation_server.serving.opening import policy_of
     from activation_server.serving.pump import Pump, harvest_validation
-    from activation_server.serving.schedule import Cursor, Wait
+    from activation_server.serving.schedule import Cursor
     from activation_server.serving.worker import Worker
 
     stream = open_stream(config)
     loop = Pump(stream, harvest_validation(stream), policy_of(config, stream), Worker("harvest"))
-    return loop, Cursor(name="trainer", position=BEGINNING), Wait
+    return loop, Cursor(name="trainer")
 
 
 class Harvest:
@@ -64,7 +62,7 @@ class Harvest:
     def __init__(self, keys: dict[str, Any]) -> None:
         config = validate(keys)
         opener = open_today if IS_TODAY else open_released
-        self._loop, self._cursor, self._wait = opener(config)
+        self._loop, self._cursor = opener(config)
         self._events = asyncio.new_event_loop()
         self._task = self._events.create_task(self._loop.run())
         self._loop.schedule.join(self._cursor, time.monotonic())
@@ -75,15 +73,20 @@ class Harvest:
         return self._events.run_until_complete(self._turn())
 
     async def _turn(self) -> float:
+        self._skip_to_the_end()
         began, first_row = time.perf_counter(), self._cursor.position.row
         while (seconds := time.perf_counter() - began) < TURN_SECONDS:
-            while not isinstance(self._loop.schedule.read(self._cursor, sys.maxsize, time.monotonic()), self._wait):
-                pass
-            self._loop.nudge()
-            if self._task.done():
-                self._task.result()
             await asyncio.sleep(0.01)
+            self._skip_to_the_end()
         return (self._cursor.position.row - first_row) / seconds
+
+    def _skip_to_the_end(self) -> None:
+        """Sending the rows is not the harvest's work."""
+        if self._task.done():
+            self._task.result()
+        self._loop.schedule.read(self._cursor, 1, time.monotonic())
+        self._cursor.position = self._cursor.home.window.end
+        self._loop.nudge()
 
 
 def main() -> None:

@@ -34,7 +34,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights (%(default)s)")
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS", help="and validate (%(default)s)")
     parser.add_argument("--device", type=torch.device, help="by default, the accelerator if there is one")
-    parser.add_argument("--text-from", metavar="HOST:PORT", help="a live server, for contexts, which a format 1 recording lacks")
+    parser.add_argument(
+        "--text-from", metavar="HOST:PORT", help="a live server, for contexts, which a format 1 recording lacks"
+    )
     args = parser.parse_args()
     for name in ("steps", "batch_size", "latents", "l1", "lr", "save_every"):
         if not 0 < getattr(args, name) < math.inf:

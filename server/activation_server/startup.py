@@ -39,7 +39,7 @@ class RunningShards(Directory, Protocol):
 
 def open_live(config: Config, report: Report) -> Served:
     live = set_up_live(config, report)
-    return _served_live(config, live, LocalPrompter(config, live))
+    return _served_live(live.config, live, LocalPrompter(config, live))
 
 
 def open_shard(
@@ -49,7 +49,7 @@ def open_shard(
     live = set_up_live(config, report, 1 if is_recorded else None, shard, agree)
     stream, prompter = OneShard(live, shard, config.shards), None if shard else LocalPrompter(config, live)
     if not is_recorded:
-        return _served_live(config, stream, prompter), live
+        return _served_live(live.config, stream, prompter), live
     policy = _policy(config, stream)
     policy = replace(policy, min_trainers=1, window_bytes=min(policy.window_bytes, DISK_WINDOW_BYTES))
     return Served(stream, policy, PassLimit(1, 1), prompter), live

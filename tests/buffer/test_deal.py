@@ -1,12 +1,15 @@
 """Properties of the shuffle's index arithmetic, with row numbers in place of activations."""
 
+import itertools
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from activation_client.layout import UNKNOWN_ROLE
 from activation_server.buffer.deal import Dealer, Geometry
-from activation_server.randomness import draw, permutation, permuted
+from activation_server.randomness import derive_key, draw, order_within, permutation, permuted, permuted_from
 from activation_server.tokens.packing import Group
 from activation_server.tokens.sequences import TokenSequence
 
@@ -68,6 +71,69 @@ def test_full_sequences_never_need_more_than_the_capacity(length, capacity):
 
     assert Geometry(capacity, length).slots <= capacity
     assert len(play([[True] * length] * n_sequences, capacity, 3)) == length * n_sequences
+
+
+def plain_deal(groups, geometry, seed):
+    """The shuffle as internals.md states it, a row at a time: (page, offset, the other labels, place in its group)."""
+    width, (low, high), dealt = geometry.width, geometry.tail(len(groups)), []
+    for number, group in enumerate(groups):
+        rows, start = [], 0
+        for id, sequence in zip(group.ids, group.sequences, strict=True):
+            positions = np.flatnonzero(sequence.keep)
+            draws = (draw(draw(derive_key(seed, use, 0), np.array([id])), positions) for use in ("deal", "page"))
+            for at, in_deal, in_page in zip(positions, *draws, strict=True):
+                role = UNKNOWN_ROLE if sequence.roles is None else sequence.roles[at]
+                rows.append(
+                    (in_deal, in_page, id, at, sequence.ids[at], sequence.source_index, role, number, start + at)
+                )
+            start += len(sequence.ids)
+        for index, (_, *row) in enumerate(sorted(rows)):
+            page = number + index * width // len(rows)
+            page = max(page, width - 1 - page)
+            dealt.append((min(page, low + high - page) if page >= low else page, *row))
+    pages = itertools.groupby(sorted(dealt), key=lambda row: row[0])
+    return [(page, offset, *row[2:]) for page, rows in pages for offset, row in enumerate(rows)]
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 2**32), st.integers(1, 120), st.integers(1, 900), forwards, st.integers(0, 100))
+def test_the_dealer_equals_a_plain_deal_of_packed_groups(seed, n_groups, capacity, forward, first_page):
+    """Up to 299 pages wide, so that the page index looks ahead."""
+    rng, ids, geometry = np.random.default_rng(seed), itertools.count(), Geometry(capacity, 6)
+
+    def sequence(length):
+        roles = rng.integers(0, 6, length, np.uint8) if rng.random() < 0.5 else None
+        return TokenSequence(rng.integers(0, 999, length), rng.random(length) < 0.9, "", rng.integers(3), roles)
+
+    shapes = [[[6], [3, 3], [1, 2, 2], [2]][kind] for kind in rng.integers(0, 4, n_groups)]
+    groups = [Group([next(ids) for _ in shape], [sequence(length) for length in shape]) for shape in shapes]
+    dealer, store, served = Dealer(geometry, seed, 0, first_page), np.zeros(geometry.slots, int), []
+
+    def carry_out(move, first):
+        leaving = store[move.from_slots]
+        leaving[move.direct_to] = first * 6 + move.direct_from
+        store[move.to_slots] = first * 6 + np.arange(len(move.to_slots))
+        labels = move.labels[["page", "offset", "sequence", "position", "token_id", "source_index", "role"]].tolist()
+        served.extend((*row, *divmod(place, 6)) for row, place in zip(labels, leaving, strict=True))
+
+    for first in range(0, n_groups, forward):
+        carry_out(dealer.deal(first, groups[first : first + forward], 6), first)
+    for move in dealer.drain(n_groups, forward):
+        carry_out(move, 0)
+
+    assert served == [row for row in plain_deal(groups, geometry, seed) if row[0] >= first_page]
+
+
+@pytest.mark.parametrize("most", [2**64, 2**9], ids=["any draws", "draws that differ only in their low bits"])
+def test_the_quick_sort_by_class_and_draw_is_exact(most):
+    rng = np.random.default_rng(0)
+    classes, draws = rng.integers(0, 300, 2000), rng.integers(0, most, 2000, np.uint64)
+
+    assert order_within(classes, draws).tolist() == np.lexsort((draws, classes)).tolist()
+
+
+def test_a_permutation_read_from_any_index_is_the_same():
+    assert list(permuted_from(49, 2500, 7)) == permuted(49, 2500, np.arange(7, 2500)).tolist()
 
 
 def test_the_order_is_pinned():

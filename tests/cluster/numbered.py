@@ -27,7 +27,9 @@ class NumberedShard(Numbered):
             return
         for step in super().read(start):
             if step.rows:
-                acts = values(step.rows.labels["sequence"] * self.shards + self.shard, range(self.n_sites), d_model=self.d_model)
+                acts = values(
+                    step.rows.labels["sequence"] * self.shards + self.shard, range(self.n_sites), d_model=self.d_model
+                )
                 step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, values=self.flat(acts)))
             yield step
 

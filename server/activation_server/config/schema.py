@@ -132,8 +132,8 @@ class Config(Table):
     """Rows in a batch, unless a trainer asks for another size."""
     buffer_mult: Count = 128
     """The shuffle buffer holds batch_size * buffer_mult rows."""
-    model_batch_size: Count = 4
-    """Sequences in a forward pass. It never changes the order."""
+    model_batch_size: Count | Literal["auto"] = 4
+    """Sequences in a forward pass, or 'auto' for enough to fill a GPU. It never changes the order."""
     packing: bool = False
     """Let short sequences share a row of the forward batch, and fill the buffer. It changes the order."""
     seed: Whole = 49
@@ -217,6 +217,12 @@ class Config(Table):
     def capacity(self) -> int:
         """The shuffle buffer's nominal size in rows."""
         return self.batch_size * self.buffer_mult
+
+    @property
+    def groups_at_once(self) -> int:
+        """`model_batch_size`, once the models' sizes have turned 'auto' into a number."""
+        assert self.model_batch_size != "auto"
+        return self.model_batch_size
 
     @property
     def planned_passes(self) -> int:

@@ -70,7 +70,7 @@ def calibrate(config: Config, harvester: Harvester, sequences: Sequences, report
     def sample(purpose: str) -> Iterator[torch.Tensor]:
         done = 0
         with tqdm(total=n_rows, desc=purpose.capitalize(), unit=" rows", unit_scale=True) as bar:
-            for batch in forward_batches(sequences, config.model_batch_size):
+            for batch in forward_batches(sequences, config.groups_at_once):
                 report(f"{purpose}, {done / n_rows:.0%}")
                 rows = kept_rows(harvester, batch)[: n_rows - done]
                 yield rows

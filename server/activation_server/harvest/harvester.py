@@ -68,7 +68,7 @@ class Harvester:
         if self._on_cpu:
             shape = (len(sequences), max(len(sequence) for sequence in sequences))
         else:
-            shape = (self._config.model_batch_size, self._config.seq_len)
+            shape = (self._config.groups_at_once, self._config.seq_len)
         ids = np.full(shape, sequences[0][0], dtype=np.int64)
         for row, sequence in zip(ids, sequences, strict=False):
             row[: len(sequence)] = sequence

@@ -90,7 +90,7 @@ class LiveStream:
         seed: int,
     ) -> None:
         self.description = description
-        self._config = config
+        self.config = config
         self._corpus = corpus
         self.sequences = corpus.train
         self._groups: Packed | Unpacked = Unpacked(corpus.train)
@@ -110,19 +110,19 @@ class LiveStream:
         check_not_reshuffled(start)
 
     def read(self, start: Position) -> Generator[Step, None, None]:
-        if self._config.epochs != "forever" and start.epoch >= self._config.epochs:
+        if self.config.epochs != "forever" and start.epoch >= self.config.epochs:
             return
         yield from self._seek(start)
         with self._buffers.lend() as slots, out_of_memory_explained():
             yield from self._harvest(slots, start)
 
     def validation(self) -> Generator[Rows, None, None]:
-        wanted = self._config.validation_rows
+        wanted = self.config.validation_rows
         if not wanted:
             return
         acts = torch.empty(wanted, self.description.layout.width, dtype=ELEMENT)
         labels = np.zeros(wanted, LABELS)
-        size, done = self._config.model_batch_size, 0
+        size, done = self.config.groups_at_once, 0
         bar = tqdm(total=wanted, desc="Harvesting the validation split", unit=" rows", unit_scale=True)
         with bar, out_of_memory_explained():
             for number, batch in enumerate(forward_batches(self._corpus.validation, size)):
@@ -136,17 +136,17 @@ class LiveStream:
                 bar.update(len(fit))
                 if done == wanted:
                     break
-        order = permutation(derive_key(self._config.seed, "validation"), done)
+        order = permutation(derive_key(self.config.seed, "validation"), done)
         labels = labels[order]
         labels["offset"] = np.arange(done)
-        for first in range(0, done, self._config.batch_size):
-            part = slice(first, first + self._config.batch_size)
+        for first in range(0, done, self.config.batch_size):
+            part = slice(first, first + self.config.batch_size)
             yield Rows(0, first, labels[part], to_bits(acts[order[part]]))
 
     def trace(self, sequence: int) -> Trace:
         if sequence >= FIRST_VALIDATION_ID:
             found = self._corpus.validation.get(sequence - FIRST_VALIDATION_ID)
-        elif sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self._config.seq_len:
+        elif sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self.config.seq_len:
             raise IndexError(
                 f"the data has been read only to sequence {self.sequences.known:,}. "
                 "If the id is right, run `activation-server tokens` with this config, and restart the server"
@@ -197,13 +197,13 @@ class LiveStream:
     def _launch_from(self, slots: Slots, start: Position) -> Iterator[_Launched | Future[None]]:
         yield from self._launch_epoch(slots, start.epoch, start.page)
         for epoch in itertools.count(start.epoch + 1):
-            if epoch == self._config.epochs:
+            if epoch == self.config.epochs:
                 return
             yield from self._launch_epoch(slots, epoch, 0)
 
     def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched | Future[None]]:
         """A future comes before each forward batch whose sequences are not read yet."""
-        size = self._config.model_batch_size
+        size = self.config.groups_at_once
         dealer = Dealer(self._geometry, self._seed, epoch, first_page)
         # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
         begin = self._geometry.first_group(first_page) // size * size
@@ -211,11 +211,13 @@ class LiveStream:
         first = begin
         numbers: Iterator[int] = itertools.count(begin)
         if epoch:  # The first epoch has been read to its end, so this count does not block.
-            numbers = permuted_from(derive_key(self._seed, "epoch", epoch), self._groups.count(FIRST_VALIDATION_ID), begin)
+            numbers = permuted_from(
+                derive_key(self._seed, "epoch", epoch), self._groups.count(FIRST_VALIDATION_ID), begin
+            )
         while (stop := (yield from self._count(first + size))) > first:
             groups = [self._groups.get(number) for number in itertools.islice(numbers, stop - first)]
             ids = [[sequence.ids for sequence in group.sequences] for group in groups]
-            raw = self.harvester.run_packed(ids) if self._config.packing else self.harvester.run([one for [one] in ids])
+            raw = self.harvester.run_packed(ids) if self.config.packing else self.harvester.run([one for [one] in ids])
             kept_before = dealer.kept_rows
             move = dealer.deal(first, groups, padded_length=raw.shape[1])
             raw = raw.flatten(0, 1)
@@ -239,7 +241,7 @@ class LiveStream:
     def _warn_of_sparse_buffer(self, density: float) -> None:
         if not self._has_warned:
             self._has_warned = True
-            remedy = "Raise buffer_mult" if self._config.packing else "If the sequences are short, set packing = true"
+            remedy = "Raise buffer_mult" if self.config.packing else "If the sequences are short, set packing = true"
             log.warning(
                 "The buffer holds only %.0f%% of its rows, so each batch draws on fewer sequences. %s.",
                 100 * density,

@@ -16,6 +16,7 @@ from activation_server.harvest.calibration import (
     load_or_estimate,
     prepare_folder,
 )
+from activation_server.harvest.forward_batch import with_model_batch_size
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import find_device, plan_harvest
 from activation_server.harvest.scaling import Scaler
@@ -47,6 +48,7 @@ def set_up_live(
     report("checking the models")
     checkpoints = resolve_checkpoints(config)
     plan = plan_harvest(config, checkpoints)
+    config = with_model_batch_size(config, plan)
     buffer_device = find_device("buffer_device", config.buffer_device or str(plan.device))
     buffers, geometry = buffers or config.planned_passes, Geometry(config.capacity, config.rows_per_sequence)
     for line in check_memory(config, plan, buffer_device, buffers):

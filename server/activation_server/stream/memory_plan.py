@@ -25,7 +25,7 @@ def window_bytes(config: Config, row_bytes: int) -> int:
 def host_pass_bytes(config: Config, row_bytes: int) -> int:
     """What a pass takes if its buffer is on the host: that, a window, and two forward batches on their way."""
     slots = Geometry(config.capacity, config.rows_per_sequence).slots
-    forward_bytes = config.model_batch_size * config.seq_len * row_bytes
+    forward_bytes = config.groups_at_once * config.seq_len * row_bytes
     return slots * (row_bytes + _INDEX_BYTES_PER_SLOT) + window_bytes(config, row_bytes) + 2 * forward_bytes
 
 
@@ -76,7 +76,7 @@ def _needs(
 ) -> dict[torch.device, dict[str, int]]:
     row_bytes, passes = plan.layout.row_bytes, config.planned_passes
     slots = Geometry(config.capacity, config.rows_per_sequence).slots
-    forward_bytes = config.model_batch_size * config.seq_len * row_bytes
+    forward_bytes = config.groups_at_once * config.seq_len * row_bytes
     needs: dict[torch.device, dict[str, int]] = collections.defaultdict(lambda: collections.defaultdict(int))
     for placement in plan.placements:
         needs[placement.device]["weights"] += placement.weight_bytes
