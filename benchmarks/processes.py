@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import psutil
 import torch
@@ -22,6 +22,7 @@ from activation_client import BufferClient
 class Server:
     process: subprocess.Popen[str]
     address: str
+    log: IO[str]
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -51,7 +52,7 @@ def running(module: str, *arguments: object, prefix: tuple[str, ...] = ()) -> It
             assert process.stdout
             if not (announcement := process.stdout.readline()):
                 raise RuntimeError(f"{module} did not start")
-            yield Server(process, announcement.split()[-1])
+            yield Server(process, announcement.split()[-1], log)
         except BaseException:
             log.seek(0)
             print(log.read()[-4000:], f"The exit status of {module}: {process.poll()}", sep="\n", file=sys.stderr)

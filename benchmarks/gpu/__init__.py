@@ -1,0 +1,1 @@
+"""The tests and benchmarks that need a GPU, on models with random weights. They download nothing."""
