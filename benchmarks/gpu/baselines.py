@@ -10,7 +10,25 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
+
+PLAIN_SDPA = "plain_causal"
+
+
+def _plain_sdpa(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, *, scaling: float, **_: Any
+) -> tuple[torch.Tensor, None]:
+    """The fastest attention that torch has, with no mask to build. It leaves out Gemma's cap on the scores.
+
+    For that reason transformers may refuse its own "sdpa" to Gemma.
+    """
+    grouped = query.shape[1] != key.shape[1]
+    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=grouped)
+    return output.transpose(1, 2), None
+
+
+AttentionInterface.register(PLAIN_SDPA, _plain_sdpa)
 
 
 class _Captured(Exception):

@@ -14,7 +14,7 @@ import transformers
 from activation_client import BufferClient
 from benchmarks.arithmetic import calls_per_second, matmul_flops_per_second
 from benchmarks.gpu import workloads
-from benchmarks.gpu.baselines import MatrixProducts, OwnLoop, whole_models
+from benchmarks.gpu.baselines import PLAIN_SDPA, MatrixProducts, OwnLoop, whole_models
 from benchmarks.gpu.kernels import time_by_kernel
 from benchmarks.gpu.trainers import Trainers, as_flags, serving
 from benchmarks.gpu.workloads import FULL, TINY, Scale, Workload, build_models, write_inputs
@@ -51,8 +51,7 @@ class Bench:
             yield trainers, torch.randint(3, self.models[0].config.vocab_size, shape, device=self.device)
 
     def own_loop(self) -> OwnLoop:
-        """With SDPA, which is what transformers chooses, though it leaves out Gemma's cap on attention scores."""
-        loop = OwnLoop(self.models, self.workload.sites, "sdpa")
+        loop = OwnLoop(self.models, self.workload.sites, PLAIN_SDPA)
         return loop.compile() if self.device.type == "cuda" else loop
 
     def rate(self, work: Callable[[], object], ids: torch.Tensor) -> Callable[[], float]:
