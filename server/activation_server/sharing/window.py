@@ -18,6 +18,7 @@ class Window:
         self.finished = False
         """`end` is the end of the stream."""
         self._runs: collections.deque[Rows] = collections.deque()
+        self._ends: collections.deque[tuple[int, int, int]] = collections.deque()  # Tuples compare far faster.
         self._bytes_before: collections.deque[int] = collections.deque([0])  # One for each run, and one for the end.
 
     @property
@@ -31,7 +32,7 @@ class Window:
     def copy(self) -> Self:
         """The two share the rows that are there now."""
         other = copy.copy(self)
-        other._runs, other._bytes_before = self._runs.copy(), self._bytes_before.copy()
+        other._runs, other._ends, other._bytes_before = self._runs.copy(), self._ends.copy(), self._bytes_before.copy()
         return other
 
     def extend(self, runs: list[Rows]) -> None:
@@ -39,11 +40,13 @@ class Window:
             self._runs.append(rows)
             self._bytes_before.append(self._bytes_before[-1] + rows.n_bytes)
             self.end = rows.end
+            self._ends.append(_place(rows.end))
 
     def trim(self, needed: Position, make_room: bool = False) -> None:
         """Drops the oldest runs until it fits the limit, or is below it, but no row from `needed` on."""
         while self.n_bytes > self._limit - make_room and self._runs[0].end <= needed:
             self.start = self._runs.popleft().end
+            self._ends.popleft()
             self._bytes_before.popleft()
 
     def read(self, position: Position, max_rows: int) -> Rows | None:
@@ -52,4 +55,8 @@ class Window:
         return self._runs[self._run_at(position)].since(position)[:max_rows] if position < self.end else None
 
     def _run_at(self, position: Position) -> int:
-        return bisect.bisect_right(self._runs, position, key=lambda rows: rows.end)
+        return bisect.bisect_right(self._ends, _place(position))
+
+
+def _place(position: Position) -> tuple[int, int, int]:
+    return position.epoch, position.page, position.offset
