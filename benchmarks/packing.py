@@ -55,7 +55,7 @@ def padding_and_mixing(seed: int) -> tuple[float, float]:
         members = [stretch * PACKED_TOGETHER + np.flatnonzero(places == place) for place in range(places.max() + 1)]
         groups += [Group(ids.tolist(), [sequences[id] for id in ids]) for ids in members]
     dealer = Dealer(Geometry(BUFFER_ROWS, SEQ_LEN - 1), seed, 0, 0)
-    moves = [dealer.deal(first, groups[first : first + 16], SEQ_LEN) for first in range(0, len(groups), 16)]
+    moves = dealer.deal(0, groups, SEQ_LEN, 16)
     served = np.concatenate([move.labels["sequence"] for move in moves])
     ours = [len(set(served[first : first + BATCH_ROWS])) for first in range(0, len(served) - BATCH_ROWS, BATCH_ROWS)]
     full_buffer = np.repeat(np.arange(len(lengths)), lengths - 1)[:BUFFER_ROWS]

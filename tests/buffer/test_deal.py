@@ -32,7 +32,7 @@ def play(masks, capacity, forward=1, first_page=0, seed=0, epoch=0):
         ids = np.arange(first, min(first + forward, len(masks)))
         sequences = [TokenSequence(id * length + np.arange(length), np.array(masks[id]), "") for id in ids]
         groups = [Group([id], [sequence]) for id, sequence in zip(ids, sequences, strict=True)]
-        carry_out(dealer.deal(first, groups, length), np.concatenate([s.ids for s in sequences]))
+        carry_out(*dealer.deal(first, groups, length, forward), np.concatenate([s.ids for s in sequences]))
     for move in dealer.drain(len(masks), forward):
         carry_out(move, np.zeros(0, int))
     return served
@@ -116,8 +116,11 @@ def test_the_dealer_equals_a_plain_deal_of_packed_groups(seed, n_groups, capacit
         labels = move.labels[["page", "offset", "sequence", "position", "token_id", "source_index", "role"]].tolist()
         served.extend((*row, *divmod(place, 6)) for row, place in zip(labels, leaving, strict=True))
 
-    for first in range(0, n_groups, forward):
-        carry_out(dealer.deal(first, groups[first : first + forward], 6), first)
+    first = 0
+    while first < n_groups:
+        for move in dealer.deal(first, groups[first : first + forward * rng.integers(1, 5)], 6, forward):
+            carry_out(move, first)
+            first += forward
     for move in dealer.drain(n_groups, forward):
         carry_out(move, 0)
 

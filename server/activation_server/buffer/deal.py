@@ -8,8 +8,9 @@ A group is one sequence, or several with `packing`.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,6 +72,16 @@ class Move:
     """and where they are in the forward batch."""
     to_slots: np.ndarray
     """For every row of the forward batch. `SPARE_SLOT` for those that do not stay."""
+    kept_rows: int = 0
+    """How many of the forward batch's rows are served."""
+
+    def narrowed(self, padded_length: int, length: int) -> "Move":
+        """For a forward batch that is padded only to `length`."""
+        if length == padded_length:
+            return self
+        direct_from = self.direct_from - self.direct_from // padded_length * (padded_length - length)
+        to_slots = self.to_slots.reshape(-1, padded_length)[:, :length].ravel()
+        return replace(self, direct_from=direct_from, to_slots=to_slots)
 
 
 class Dealer:
@@ -80,8 +91,6 @@ class Dealer:
     """
 
     def __init__(self, geometry: Geometry, seed: int, epoch: int, first_page: int) -> None:
-        self.kept_rows = 0
-        """In all the groups so far."""
         self._geometry = geometry
         self._first_page = first_page
         self._keys = np.array([[derive_key(seed, use, epoch)] for use in ("deal", "page")], np.uint64)
@@ -97,33 +106,50 @@ class Dealer:
         """The share of the slots that hold a row."""
         return 1 - self._n_free / max(1, len(self._free))
 
-    def deal(self, first: int, groups: list[Group], padded_length: int) -> Move:
-        """Takes the epoch's groups from number `first` on. The pages that they complete leave."""
+    def deal(self, first: int, groups: list[Group], padded_length: int, at_once: int) -> list[Move]:
+        """Takes the epoch's groups from number `first` on, in forward batches of `at_once`, and gives a move for each.
+
+        The pages that a forward batch completes leave with it. The rows of all the batches are labelled and sorted
+        together, which costs less than one batch at a time and gives the same order.
+        """
         fresh = kept_tokens(groups, padded_length)
         # A row's two random numbers depend on nothing but the row.
         sequence_keys = draw(self._keys, fresh.sequences).repeat(fresh.in_sequence, axis=1)
         deal_draws, page_draws = draw(sequence_keys, fresh.labels["position"])
         fresh.labels["page"] = page_draws.view(np.int64)
         pages = self._pages_of(first, fresh.in_group, deal_draws)
-        self.kept_rows += len(pages)
 
         stop = first + len(groups)
-        stays = pages >= max(stop, self._first_page)
-        direct = (~stays).nonzero()[0]
-        direct = direct[pages[direct] >= self._first_page]
-        to_slots = np.full(len(groups) * padded_length, SPARE_SLOT)
         held, held_pages = self._index.take(stop)
-        leaving_pages = np.concatenate([held_pages, pages[direct]])
-        move = self._release(held, leaving_pages, fresh.labels.take(direct), fresh.places[direct], to_slots)
+        soon = ((pages < stop) & (pages >= self._first_page)).nonzero()[0]
+        labels, order = self._in_stream_order(held, fresh.labels.take(soon), np.concatenate([held_pages, pages[soon]]))
+        from_slots = np.concatenate([held, np.full(len(soon), SPARE_SLOT)])[order]
+        soon_to = (order >= len(held)).nonzero()[0]
+        soon_from = fresh.places[soon[order[soon_to] - len(held)]]
 
-        places = fresh.places[stays]
-        assert len(places) <= self._n_free, "Geometry.slots is too small"
-        self._n_free -= len(places)
-        slots = self._free[self._n_free : self._n_free + len(places)].astype(np.int64)
-        to_slots[places] = slots
-        self._labels.put(to_slots[fresh.places], fresh.labels)
-        self._index.add(slots, pages[stays])
-        return move
+        # Where each forward batch's part of those arrays begins, and where the last one's ends.
+        group_bounds = np.array([*range(0, len(groups), at_once), len(groups)])
+        place_bounds = group_bounds * padded_length
+        kept_counts = np.diff(fresh.places.searchsorted(place_bounds))
+        staying = fresh.places[pages >= np.maximum(first + group_bounds[1:], self._first_page).repeat(kept_counts)]
+        row_bounds = labels["page"].searchsorted(first + group_bounds)
+        bounds = place_bounds, row_bounds, soon_to.searchsorted(row_bounds), staying.searchsorted(place_bounds)
+        parts = (itertools.starmap(slice, itertools.pairwise(each.tolist())) for each in bounds)
+
+        to_slots, moves = np.full(len(groups) * padded_length, SPARE_SLOT), []
+        for kept, batch, rows, own_soon, own_staying in zip(kept_counts.tolist(), *parts, strict=True):
+            to, source, slots = soon_to[own_soon] - rows.start, soon_from[own_soon], from_slots[rows]
+            slots[to] = to_slots[source]  # Those of earlier batches have been given slots by now.
+            self._free_up(slots[slots != SPARE_SLOT])
+            to_slots[staying[own_staying]] = self._occupy(own_staying.stop - own_staying.start)
+            direct = source >= batch.start
+            moves.append(Move(labels[rows], slots, to[direct], source[direct] - batch.start, to_slots[batch], kept))
+
+        waits = pages >= max(stop, self._first_page)
+        slots = np.where(waits, to_slots[fresh.places], SPARE_SLOT)
+        self._labels.put(slots, fresh.labels)
+        self._index.add(slots[waits], pages[waits])
+        return moves
 
     def drain(self, n_groups: int, pages_at_once: int) -> Iterator[Move]:
         """After the last group: the remaining pages in pairs, first with last."""
@@ -135,7 +161,9 @@ class Dealer:
         start, nothing = pages.searchsorted(self._first_page), np.zeros(0, np.int64)
         while start < len(pages):
             stop = pages.searchsorted(pages[start] + pages_at_once)
-            yield self._release(slots[start:stop], pages[start:stop], np.zeros(0, LABELS), nothing, nothing)
+            labels, order = self._in_stream_order(slots[start:stop], np.zeros(0, LABELS), pages[start:stop])
+            self._free_up(slots[start:stop])
+            yield Move(labels, slots[start:stop][order], nothing, nothing, nothing)
             start = stop
 
     def _pages_of(self, first: int, counts: list[int], draws: np.ndarray) -> np.ndarray:
@@ -146,20 +174,25 @@ class Dealer:
         pages += group + first
         return np.maximum(pages, width - 1 - pages) if first < width else pages
 
-    def _release(
-        self, slots: np.ndarray, pages: np.ndarray, direct: np.ndarray, direct_from: np.ndarray, to_slots: np.ndarray
-    ) -> Move:
-        """`pages` are those of the rows in `slots`, and then those of the `direct` rows."""
-        self._free[self._n_free : self._n_free + len(slots)] = slots
-        self._n_free += len(slots)
-        labels = np.concatenate([self._labels.take(slots).view(_LABEL_BYTES), direct.view(_LABEL_BYTES)]).view(LABELS)
+    def _in_stream_order(
+        self, slots: np.ndarray, fresh: np.ndarray, pages: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Sorts the rows in `slots`, followed by the `fresh` ones. Returns their finished labels, and the order."""
+        labels = np.concatenate([self._labels.take(slots).view(_LABEL_BYTES), fresh.view(_LABEL_BYTES)]).view(LABELS)
         nearby = pages - pages.min() if len(pages) else pages
         order, sizes = order_within(nearby, labels["page"].astype(np.uint64)), np.bincount(nearby)
         labels = labels.take(order)
         labels["page"], labels["offset"] = pages[order], np.arange(len(order)) - (sizes.cumsum() - sizes).repeat(sizes)
-        from_slots = np.concatenate([slots, np.full(len(direct), SPARE_SLOT)])[order]
-        direct_to = (order >= len(slots)).nonzero()[0]
-        return Move(labels, from_slots, direct_to, direct_from[order[direct_to] - len(slots)], to_slots)
+        return labels, order
+
+    def _free_up(self, slots: np.ndarray) -> None:
+        self._free[self._n_free : self._n_free + len(slots)] = slots
+        self._n_free += len(slots)
+
+    def _occupy(self, count: int) -> np.ndarray:
+        assert count <= self._n_free, "Geometry.slots is too small"
+        self._n_free -= count
+        return self._free[self._n_free : self._n_free + count]
 
 
 @functools.lru_cache(maxsize=16)

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from activation_client.layout import ELEMENT, LABELS, to_bits
-from activation_server.buffer.deal import Dealer, Geometry
+from activation_server.buffer.deal import Dealer, Geometry, Move
 from activation_server.buffer.slots import BufferPool, Slots
 from activation_server.config import Config
 from activation_server.harvest.calibration import forward_batches, kept_rows, non_finite_error
@@ -59,6 +59,7 @@ class Filter:
 
 
 _SPARSE_BUFFER = 0.5
+_DEALT_TOKENS = 1 << 14
 _SEEK_GROUPS = 256
 _SEEK_SECONDS = 0.2
 _TRACE_AHEAD_TOKENS = 1 << 28  # Or a mistyped id would have a whole streamed corpus tokenized.
@@ -202,35 +203,48 @@ class LiveStream:
             yield from self._launch_epoch(slots, epoch, 0)
 
     def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched | Future[None]]:
-        """A future comes before each forward batch whose sequences are not read yet."""
-        size = self.config.groups_at_once
+        size, seq_len = self.config.groups_at_once, self.config.seq_len
         dealer = Dealer(self._geometry, self._seed, epoch, first_page)
         # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
         begin = self._geometry.first_group(first_page) // size * size
         to_fill = self._geometry.first_complete_at(first_page) - begin
-        first = begin
-        numbers: Iterator[int] = itertools.count(begin)
-        if epoch:  # The first epoch has been read to its end, so this count does not block.
-            numbers = permuted_from(
-                derive_key(self._seed, "epoch", epoch), self._groups.count(FIRST_VALIDATION_ID), begin
-            )
-        while (stop := (yield from self._count(first + size))) > first:
-            groups = [self._groups.get(number) for number in itertools.islice(numbers, stop - first)]
+        done = kept = 0
+        for dealt in self._deal(dealer, epoch, begin):
+            if isinstance(dealt, Future):
+                yield dealt
+                continue
+            groups, move = dealt
             ids = [[sequence.ids for sequence in group.sequences] for group in groups]
             raw = self.harvester.run_packed(ids) if self.config.packing else self.harvester.run([one for [one] in ids])
-            kept_before = dealer.kept_rows
-            move = dealer.deal(first, groups, padded_length=raw.shape[1])
-            raw = raw.flatten(0, 1)
+            move, raw = move.narrowed(seq_len, raw.shape[1]), raw.flatten(0, 1)
             collect = slots.exchange(move, (self._scaler.scale(raw), self._scaler.marks(raw)))
             del raw
-            first, harvested = stop, dealer.kept_rows - kept_before
-            progress = min(1.0, (stop - begin) / to_fill)
-            density = dealer.kept_rows / (stop - begin) / self._geometry.rows_per_sequence
+            done, kept = done + len(groups), kept + move.kept_rows
+            progress, density = min(1.0, done / to_fill), kept / done / self._geometry.rows_per_sequence
             if progress == 1 and density < _SPARSE_BUFFER:
                 self._warn_of_sparse_buffer(density)
-            yield _Launched(epoch, move.labels, collect, harvested, progress, progress * density)
-        for move in dealer.drain(first, size):
+            yield _Launched(epoch, move.labels, collect, move.kept_rows, progress, progress * density)
+        for move in dealer.drain(begin + done, size):
             yield _Launched(epoch, move.labels, slots.exchange(move, None), 0, 1.0, dealer.fill)
+
+    def _deal(self, dealer: Dealer, epoch: int, first: int) -> Iterator[tuple[list[Group], Move] | Future[None]]:
+        """The epoch's forward batches from group `first` on. A future comes before each that is not read yet.
+
+        Small ones are dealt several at a time, if their sequences are at hand.
+        """
+        size, seq_len = self.config.groups_at_once, self.config.seq_len
+        most = max(1, min(_DEALT_TOKENS, self.config.capacity // 8) // (size * seq_len)) * size
+        numbers: Iterator[int] = itertools.count(first)
+        if epoch:  # The first epoch has been read to its end, so this count does not block.
+            key = derive_key(self._seed, "epoch", epoch)
+            numbers = permuted_from(key, self._groups.count(FIRST_VALIDATION_ID), first)
+        while (stop := (yield from self._count(first + size))) > first:
+            if not self._groups.pending(first + most):
+                stop = self._groups.count(first + most)
+            groups = [self._groups.get(number) for number in itertools.islice(numbers, stop - first)]
+            for number, move in enumerate(dealer.deal(first, groups, seq_len, size)):
+                yield groups[number * size : (number + 1) * size], move
+            first = stop
 
     def _count(self, limit: int) -> Generator[Future[None], None, int]:
         while arrival := self._groups.pending(limit):
