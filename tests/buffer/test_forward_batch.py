@@ -78,6 +78,7 @@ def test_a_mark_names_the_first_site_that_is_not_finite_once_scaled(limits):
     marks = scaler.marks(torch.tensor(rows))
 
     assert marks.tolist() == [FIT, outlier, NON_FINITE + 1, NON_FINITE, NON_FINITE + 2, FIT]
+    assert [int(scaler.marks(torch.tensor([row], dtype=torch.float32))) for row in rows] == marks.tolist()
     assert scaler.scale(torch.tensor(rows)).isfinite().all(dim=1).tolist() == (marks < NON_FINITE).tolist()
 
 

@@ -41,6 +41,16 @@ def test_model_batch_size_changes_neither_rows_nor_order_over_a_thousand_batches
     assert one[0].tolist() == eight[0].tolist() and torch.equal(one[2], eight[2])
 
 
+def test_forward_batches_that_are_dealt_together_give_the_same_ragged_rows(settings, tmp_path):
+    tokens = np.random.default_rng(1).integers(3, tiny.VOCAB_SIZE, (150, 9))
+    tokens[::2, 5:] = tokens[::3, 7:] = tiny.PAD
+    keys = {"data": npy(tmp_path / "ragged.npy", tokens), "buffer_mult": 64, "epochs": 2, "hook_point": EMBEDDING}
+
+    together, apart = (read_rows(stream_of(settings, model_batch_size=size, **keys)) for size in (2, 8))
+
+    assert together[0].tolist() == apart[0].tolist() and torch.equal(together[2], apart[2])
+
+
 def test_the_sites_of_a_row_and_its_token_id_stay_together_over_many_refills(settings, tmp_path):
     numbers = torch.arange(tiny.VOCAB_SIZE)[:, None] - 128.0  # Exact in bfloat16.
     models = [with_embedding(tmp_path / str(n), lambda weight, n=n: weight.copy_(numbers + n)) for n in (0, 1)]

@@ -3,7 +3,7 @@
 import numpy as np
 
 _FREE = np.iinfo(np.int64).max
-_SCANS_IN_A_WIDTH = 32
+_SCANS_IN_A_WIDTH = 16
 
 
 class PageIndex:
