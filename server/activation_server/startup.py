@@ -41,7 +41,7 @@ class RunningShards(Directory, Protocol):
 
 def open_live(config: Config, report: Report) -> Served:
     live = set_up_live(config, report)
-    return _served_live(config, live, Prompter(config, live))
+    return _served_live(live.config, live, Prompter(live))
 
 
 def open_shard(
@@ -49,9 +49,9 @@ def open_shard(
 ) -> tuple[Served, LiveStream]:
     """If it `is_recorded`, the recorder is its only trainer."""
     live = set_up_live(config, report, 1 if is_recorded else None, shard, agree)
-    stream, prompter = OneShard(live, shard, config.shards), Prompter(config, live, shard)
+    stream, prompter = OneShard(live, shard, config.shards), Prompter(live, shard)
     if not is_recorded:
-        return _served_live(config, stream, prompter), live
+        return _served_live(live.config, stream, prompter), live
     policy = _policy(config, stream)
     policy = replace(policy, min_trainers=1, window_bytes=min(policy.window_bytes, DISK_WINDOW_BYTES))
     return Served(stream, policy, PassLimit(1, 1), prompter), live
@@ -111,9 +111,7 @@ def open_recorder(
     if config.shards == 1:
         live = set_up_live(config, report, buffers=1)
         writer = Writer(destination, found, live, max_file_bytes)
-        return Recorder(
-            config, live, destination, writer, partial(estimate_epoch_rows, live), partial(Prompter, config, live)
-        )
+        return Recorder(config, live, destination, writer, partial(estimate_epoch_rows, live), partial(Prompter, live))
     shards = start_shards(config, report)
     upstream = OwnShards(shards)
     remote = RemoteStream(upstream)

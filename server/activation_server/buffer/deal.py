@@ -7,16 +7,19 @@ so badly mixed. They are folded together, first with last, at each end.
 A group is one sequence, or several with `packing`.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from activation_client.layout import LABELS
-from activation_server.randomness import derive_key, draw
-from activation_server.tokens.packing import Group
+from activation_server.buffer.page_index import PageIndex
+from activation_server.randomness import derive_key, draw, order_within
+from activation_server.tokens.packing import Group, kept_tokens
 
-_FREE = np.iinfo(np.int64).max
+_LABEL_BYTES = np.dtype((np.void, LABELS.itemsize))
 SPARE_SLOT = 0
 """Takes the writes that nobody will read, so that one scatter can cover a whole forward batch."""
 
@@ -69,19 +72,31 @@ class Move:
     """and where they are in the forward batch."""
     to_slots: np.ndarray
     """For every row of the forward batch. `SPARE_SLOT` for those that do not stay."""
+    kept_rows: int = 0
+    """How many of the forward batch's rows are served."""
+
+    def narrowed(self, padded_length: int, length: int) -> "Move":
+        """For a forward batch that is padded only to `length`."""
+        if length == padded_length:
+            return self
+        direct_from = self.direct_from - self.direct_from // padded_length * (padded_length - length)
+        to_slots = self.to_slots.reshape(-1, padded_length)[:, :length].ravel()
+        return replace(self, direct_from=direct_from, to_slots=to_slots)
 
 
 class Dealer:
-    """Deals one epoch, leaving out the pages before `first_page`."""
+    """Deals one epoch, leaving out the pages before `first_page`.
+
+    Labels are moved with `take` and `put`, or as plain bytes. Indexing would copy them a field at a time.
+    """
 
     def __init__(self, geometry: Geometry, seed: int, epoch: int, first_page: int) -> None:
         self._geometry = geometry
         self._first_page = first_page
-        self._deal_key = derive_key(seed, "deal", epoch)
-        self._page_key = derive_key(seed, "page", epoch)
+        self._keys = np.array([[derive_key(seed, use, epoch)] for use in ("deal", "page")], np.uint64)
         self._labels = np.zeros(geometry.slots, LABELS)
-        self._pages = self._labels["page"]  # A view.
-        self._pages[:] = _FREE
+        """Until a row leaves, its `page` holds the bits of its draw, which decides its place in the page."""
+        self._index = PageIndex(geometry.slots, geometry.width)
         # A stack, of which `_n_free` are live.
         self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1, dtype=np.int32)
         self._n_free = len(self._free)
@@ -91,59 +106,96 @@ class Dealer:
         """The share of the slots that hold a row."""
         return 1 - self._n_free / max(1, len(self._free))
 
-    def deal(self, first: int, groups: list[Group], padded_length: int) -> Move:
-        """Takes the epoch's groups from number `first` on. The pages that they complete leave."""
-        dealt = [self._label(first + k, group) for k, group in enumerate(groups)]
-        fresh = np.concatenate([labels for labels, _ in dealt])
-        source = np.concatenate([k * padded_length + kept for k, (_, kept) in enumerate(dealt)])
-        stop = first + len(groups)
-        stays = fresh["page"] >= max(stop, self._first_page)
-        direct = ~stays & (fresh["page"] >= self._first_page)
+    def deal(self, first: int, groups: list[Group], padded_length: int, at_once: int) -> list[Move]:
+        """Takes the epoch's groups from number `first` on, in forward batches of `at_once`, and gives a move for each.
 
-        to_slots = np.full(len(groups) * padded_length, SPARE_SLOT)
-        move = self._release(stop, fresh[direct], source[direct], to_slots)
-        n_staying = np.count_nonzero(stays)
-        assert n_staying <= self._n_free, "Geometry.slots is too small"
-        self._n_free -= int(n_staying)
-        slots = self._free[self._n_free : self._n_free + n_staying]
-        to_slots[source[stays]] = slots
-        self._labels[slots] = fresh[stays]
-        return move
+        The pages that a forward batch completes leave with it. The rows of all the batches are labelled and sorted
+        together, which costs less than one batch at a time and gives the same order.
+        """
+        fresh = kept_tokens(groups, padded_length)
+        # A row's two random numbers depend on nothing but the row.
+        sequence_keys = draw(self._keys, fresh.sequences).repeat(fresh.in_sequence, axis=1)
+        deal_draws, page_draws = draw(sequence_keys, fresh.labels["position"])
+        fresh.labels["page"] = page_draws.view(np.int64)
+        pages = self._pages_of(first, fresh.in_group, deal_draws)
+
+        stop = first + len(groups)
+        held, held_pages = self._index.take(stop)
+        soon = ((pages < stop) & (pages >= self._first_page)).nonzero()[0]
+        labels, order = self._in_stream_order(held, fresh.labels.take(soon), np.concatenate([held_pages, pages[soon]]))
+        from_slots = np.concatenate([held, np.full(len(soon), SPARE_SLOT)])[order]
+        soon_to = (order >= len(held)).nonzero()[0]
+        soon_from = fresh.places[soon[order[soon_to] - len(held)]]
+
+        # Where each forward batch's part of those arrays begins, and where the last one's ends.
+        group_bounds = np.array([*range(0, len(groups), at_once), len(groups)])
+        place_bounds = group_bounds * padded_length
+        kept_counts = np.diff(fresh.places.searchsorted(place_bounds))
+        staying = fresh.places[pages >= np.maximum(first + group_bounds[1:], self._first_page).repeat(kept_counts)]
+        row_bounds = labels["page"].searchsorted(first + group_bounds)
+        bounds = place_bounds, row_bounds, soon_to.searchsorted(row_bounds), staying.searchsorted(place_bounds)
+        parts = (itertools.starmap(slice, itertools.pairwise(each.tolist())) for each in bounds)
+
+        to_slots, moves = np.full(len(groups) * padded_length, SPARE_SLOT), []
+        for kept, batch, rows, own_soon, own_staying in zip(kept_counts.tolist(), *parts, strict=True):
+            to, source, slots = soon_to[own_soon] - rows.start, soon_from[own_soon], from_slots[rows]
+            slots[to] = to_slots[source]  # Those of earlier batches have been given slots by now.
+            self._free_up(slots[slots != SPARE_SLOT])
+            to_slots[staying[own_staying]] = self._occupy(own_staying.stop - own_staying.start)
+            direct = source >= batch.start
+            moves.append(Move(labels[rows], slots, to[direct], source[direct] - batch.start, to_slots[batch], kept))
+
+        waits = pages >= max(stop, self._first_page)
+        slots = np.where(waits, to_slots[fresh.places], SPARE_SLOT)
+        self._labels.put(slots, fresh.labels)
+        self._index.add(slots[waits], pages[waits])
+        return moves
 
     def drain(self, n_groups: int, pages_at_once: int) -> Iterator[Move]:
         """After the last group: the remaining pages in pairs, first with last."""
         low, high = self._geometry.tail(n_groups)
-        held = np.flatnonzero(self._pages != _FREE)
-        pages = np.minimum(self._pages[held], low + high - self._pages[held])
-        self._pages[held] = np.where(pages < self._first_page, _FREE, pages)
-        nothing = np.zeros(0, np.int64)
-        while (page := self._pages.min()) != _FREE:
-            yield self._release(page + pages_at_once, np.zeros(0, LABELS), nothing, nothing)
+        slots, pages = self._index.take(high + 1)
+        pages = np.minimum(pages, low + high - pages)
+        order = pages.argsort()
+        slots, pages = slots[order], pages[order]
+        start, nothing = pages.searchsorted(self._first_page), np.zeros(0, np.int64)
+        while start < len(pages):
+            stop = pages.searchsorted(pages[start] + pages_at_once)
+            labels, order = self._in_stream_order(slots[start:stop], np.zeros(0, LABELS), pages[start:stop])
+            self._free_up(slots[start:stop])
+            yield Move(labels, slots[start:stop][order], nothing, nothing, nothing)
+            start = stop
 
-    def _label(self, number: int, group: Group) -> tuple[np.ndarray, np.ndarray]:
-        """Its kept rows in the order of the deal: their labels, and their indices in the group."""
-        labels = group.labels()
-        order = np.argsort(_row_draws(self._deal_key, labels["sequence"], labels["position"]))
-        labels, width = labels[order], self._geometry.width
-        pages = number + np.arange(len(labels)) * width // max(len(labels), 1)
-        labels["page"] = np.maximum(pages, width - 1 - pages)
-        return labels, group.kept[order]
+    def _pages_of(self, first: int, counts: list[int], draws: np.ndarray) -> np.ndarray:
+        """For the rows of consecutive groups, which have `counts` of them."""
+        width, group = self._geometry.width, np.arange(len(counts)).repeat(counts)
+        pages = np.empty_like(group)
+        pages[order_within(group, draws)] = np.concatenate([_spread(count, width) for count in counts])
+        pages += group + first
+        return np.maximum(pages, width - 1 - pages) if first < width else pages
 
-    def _release(self, stop_page: int, direct: np.ndarray, direct_from: np.ndarray, to_slots: np.ndarray) -> Move:
-        slots = np.flatnonzero(self._pages < stop_page)
-        labels = np.concatenate([self._labels[slots], direct])
-        self._pages[slots] = _FREE
+    def _in_stream_order(
+        self, slots: np.ndarray, fresh: np.ndarray, pages: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Sorts the rows in `slots`, followed by the `fresh` ones. Returns their finished labels, and the order."""
+        labels = np.concatenate([self._labels.take(slots).view(_LABEL_BYTES), fresh.view(_LABEL_BYTES)]).view(LABELS)
+        nearby = pages - pages.min() if len(pages) else pages
+        order, sizes = order_within(nearby, labels["page"].astype(np.uint64)), np.bincount(nearby)
+        labels = labels.take(order)
+        labels["page"], labels["offset"] = pages[order], np.arange(len(order)) - (sizes.cumsum() - sizes).repeat(sizes)
+        return labels, order
+
+    def _free_up(self, slots: np.ndarray) -> None:
         self._free[self._n_free : self._n_free + len(slots)] = slots
         self._n_free += len(slots)
 
-        order = np.lexsort((_row_draws(self._page_key, labels["sequence"], labels["position"]), labels["page"]))
-        labels = labels[order]
-        labels["offset"] = np.arange(len(labels)) - np.searchsorted(labels["page"], labels["page"])
-        from_slots = np.concatenate([slots, np.full(len(direct), SPARE_SLOT)])[order]
-        direct_to = np.flatnonzero(order >= len(slots))
-        return Move(labels, from_slots, direct_to, direct_from[order[direct_to] - len(slots)], to_slots)
+    def _occupy(self, count: int) -> np.ndarray:
+        assert count <= self._n_free, "Geometry.slots is too small"
+        self._n_free -= count
+        return self._free[self._n_free : self._n_free + count]
 
 
-def _row_draws(key: int, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """A random number for each row, which depends on nothing but the row."""
-    return draw(draw(key, sequences), positions)
+@functools.lru_cache(maxsize=16)
+def _spread(count: int, width: int) -> np.ndarray:
+    """How many pages after its group's own each row goes, in the order of the deal."""
+    return np.arange(count) * width // max(count, 1)

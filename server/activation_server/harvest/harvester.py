@@ -139,7 +139,7 @@ class Harvester:
         """On the right, where causal attention never looks. A GPU gets one shape always, so it compiles once."""
         if self._on_cpu:
             return _padded(sequences, len(sequences), max(len(sequence) for sequence in sequences))
-        return _padded(sequences, self._config.model_batch_size, self._config.seq_len)
+        return _padded(sequences, self._config.groups_at_once, self._config.seq_len)
 
 
 def _padded(sequences: list[np.ndarray], rows: int, length: int) -> np.ndarray:

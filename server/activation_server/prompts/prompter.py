@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.prompts.cache import Prompt, PromptCache
 from activation_server.prompts.sequences import RunOnModels, SequenceRunner
@@ -22,8 +21,8 @@ _TOKENS_AT_ONCE = 2048
 class Prompter:
     """Its `sequences` runs the data's own."""
 
-    def __init__(self, config: Config, live: LiveStream, shard: int = 0) -> None:
-        self.sequences = SequenceRunner(config, live, shard)
+    def __init__(self, live: LiveStream, shard: int = 0) -> None:
+        config, self.sequences = live.config, SequenceRunner(live, shard)
         self._vocabulary, self._harvester, self._seq_len = live.vocabulary, live.harvester, config.seq_len
         self._cache = None
         if config.prompt_cache and not shard:

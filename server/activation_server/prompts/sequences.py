@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from activation_client.layout import FIRST_VALIDATION_ID, shard_of, to_bits
-from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.harvest.losses import Splice, score
 from activation_server.harvest.scaling import FIT
@@ -35,8 +34,8 @@ class Harvested:
 
 
 class SequenceRunner:
-    def __init__(self, config: Config, live: LiveStream, shard: int) -> None:
-        self._config, self._live, self._shard = config, live, shard
+    def __init__(self, live: LiveStream, shard: int) -> None:
+        self._config, self._live, self._shard = live.config, live, shard
         self._layout = live.description.layout
 
     def harvest(self, ids: list[int], run: RunOnModels) -> Iterator[Harvested]:

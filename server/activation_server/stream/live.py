@@ -13,18 +13,18 @@ import torch
 from tqdm import tqdm
 
 from activation_client.layout import ELEMENT, FIRST_VALIDATION_ID, LABELS, to_bits
-from activation_server.buffer.deal import Dealer, Geometry
+from activation_server.buffer.deal import Dealer, Geometry, Move
 from activation_server.buffer.slots import BufferPool, Slots
 from activation_server.config import Config
 from activation_server.harvest.calibration import forward_batches, kept_rows, non_finite_error
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.scaling import FIT, NON_FINITE, OUTLIER, Scaler
-from activation_server.randomness import derive_key, permutation, permuted
+from activation_server.randomness import derive_key, permutation, permuted_from
 from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.memory_plan import out_of_memory_explained
 from activation_server.stream.rows import Position, PositionError, Rows, check_not_reshuffled
 from activation_server.tokens.corpus import Corpus
-from activation_server.tokens.packing import Group, Packed, Unpacked
+from activation_server.tokens.packing import Group, Packed, Unpacked, kept_tokens
 from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.vocabulary import Vocabulary
@@ -44,20 +44,23 @@ class Filter:
         self._recent = np.zeros(0, np.int32)
 
     def fit(self, marks: np.ndarray) -> np.ndarray:
+        self._recent = np.concatenate([self._recent, marks])[-_VERDICT_ROWS:]
+        if (fit := marks == FIT).all():
+            return fit
         self.dropped["non-finite rows"] += int(np.count_nonzero(marks >= NON_FINITE))
         self.dropped["outlier rows"] += int(np.count_nonzero(marks == OUTLIER))
         if (count := self.dropped["non-finite rows"]) >= self._next_warning:
             self._next_warning = 10 * count
             site = self._site_name(int(marks.max()) - NON_FINITE)
             log.warning("%s rows have been dropped as NaN or infinite, the latest at %s.", f"{count:,}", site)
-        self._recent = np.concatenate([self._recent, marks])[-_VERDICT_ROWS:]
         sites = self._recent[self._recent >= NON_FINITE] - NON_FINITE
         if len(sites) > _VERDICT_ROWS // 2:
             raise non_finite_error(self._site_name(int(np.bincount(sites).argmax())))
-        return marks == FIT
+        return fit
 
 
 _SPARSE_BUFFER = 0.5
+_DEALT_TOKENS = 1 << 14
 _SEEK_GROUPS = 256
 _SEEK_SECONDS = 0.2
 _TRACE_AHEAD_TOKENS = 1 << 28  # Or a mistyped id would have a whole streamed corpus tokenized.
@@ -93,7 +96,7 @@ class LiveStream:
         seed: int,
     ) -> None:
         self.description = description
-        self._config = config
+        self.config = config
         self._corpus = corpus
         self.sequences = corpus.train
         self._groups: Packed | Unpacked = Unpacked(corpus.train)
@@ -113,19 +116,19 @@ class LiveStream:
         check_not_reshuffled(start)
 
     def read(self, start: Position) -> Generator[Step, None, None]:
-        if self._config.epochs != "forever" and start.epoch >= self._config.epochs:
+        if self.config.epochs != "forever" and start.epoch >= self.config.epochs:
             return
         yield from self._seek(start)
         with self._buffers.lend() as slots, out_of_memory_explained():
             yield from self._harvest(slots, start)
 
     def validation(self) -> Generator[Rows, None, None]:
-        wanted = self._config.validation_rows
+        wanted = self.config.validation_rows
         if not wanted:
             return
         acts = torch.empty(wanted, self.description.layout.width, dtype=ELEMENT)
         labels = np.zeros(wanted, LABELS)
-        size, done = self._config.model_batch_size, 0
+        size, done = self.config.groups_at_once, 0
         bar = tqdm(total=wanted, desc="Harvesting the validation split", unit=" rows", unit_scale=True)
         with bar, out_of_memory_explained():
             for number, batch in enumerate(forward_batches(self._corpus.validation, size)):
@@ -134,22 +137,22 @@ class LiveStream:
                 here = slice(done, done + len(fit))
                 acts[here] = self.scaler.scale(raw).cpu()[fit]
                 first = FIRST_VALIDATION_ID + number * size
-                labels[here] = Group(list(range(first, first + len(batch))), batch).labels()[fit]
+                labels[here] = kept_tokens([Group(list(range(first, first + len(batch))), batch)], 0).labels[fit]
                 done += len(fit)
                 bar.update(len(fit))
                 if done == wanted:
                     break
-        order = permutation(derive_key(self._config.seed, "validation"), done)
+        order = permutation(derive_key(self.config.seed, "validation"), done)
         labels = labels[order]
         labels["offset"] = np.arange(done)
-        for first in range(0, done, self._config.batch_size):
-            part = slice(first, first + self._config.batch_size)
+        for first in range(0, done, self.config.batch_size):
+            part = slice(first, first + self.config.batch_size)
             yield Rows(0, first, labels[part], to_bits(acts[order[part]]))
 
     def sequence(self, sequence: int) -> TokenSequence:
         if sequence >= FIRST_VALIDATION_ID:
             return self._corpus.validation.get(sequence - FIRST_VALIDATION_ID)
-        if sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self._config.seq_len:
+        if sequence > self.sequences.known + _TRACE_AHEAD_TOKENS // self.config.seq_len:
             raise NotReadYet(
                 f"the data has been read only to sequence {self.sequences.known:,}. "
                 "If the id is right, run `activation-server tokens` with this config, and restart the server"
@@ -203,41 +206,53 @@ class LiveStream:
     def _launch_from(self, slots: Slots, start: Position) -> Iterator[_Launched | Future[None]]:
         yield from self._launch_epoch(slots, start.epoch, start.page)
         for epoch in itertools.count(start.epoch + 1):
-            if epoch == self._config.epochs:
+            if epoch == self.config.epochs:
                 return
             yield from self._launch_epoch(slots, epoch, 0)
 
     def _launch_epoch(self, slots: Slots, epoch: int, first_page: int) -> Iterator[_Launched | Future[None]]:
-        """A future comes before each forward batch whose sequences are not read yet."""
-        size = self._config.model_batch_size
+        size, seq_len = self.config.groups_at_once, self.config.seq_len
         dealer = Dealer(self._geometry, self._seed, epoch, first_page)
-        order_key = derive_key(self._seed, "epoch", epoch)
         # Forward batches start at fixed numbers, so that values after a seek are bit-equal.
         begin = self._geometry.first_group(first_page) // size * size
         to_fill = self._geometry.first_complete_at(first_page) - begin
-        first, kept = begin, 0
-        while (stop := (yield from self._count(first + size))) > first:
-            numbers = np.arange(first, stop)
-            if epoch:  # The first epoch has been read to its end, so this count does not block.
-                numbers = permuted(order_key, self._groups.count(FIRST_VALIDATION_ID), numbers)
-            groups = [self._groups.get(number) for number in numbers.tolist()]
+        done = kept = 0
+        for dealt in self._deal(dealer, epoch, begin):
+            if isinstance(dealt, Future):
+                yield dealt
+                continue
+            groups, move = dealt
             ids = [[sequence.ids for sequence in group.sequences] for group in groups]
-            raw = self.harvester.run_packed(ids) if self._config.packing else self.harvester.run([one for [one] in ids])
-            move = dealer.deal(first, groups, padded_length=raw.shape[1])
-            raw = raw.flatten(0, 1)
+            raw = self.harvester.run_packed(ids) if self.config.packing else self.harvester.run([one for [one] in ids])
+            move, raw = move.narrowed(seq_len, raw.shape[1]), raw.flatten(0, 1)
             collect = slots.exchange(move, (self.scaler.scale(raw), self.scaler.marks(raw)))
             del raw
-            harvested = sum(len(group.kept) for group in groups)
-            first, kept = stop, kept + harvested
-            progress, density = (
-                min(1.0, (stop - begin) / to_fill),
-                kept / (stop - begin) / self._geometry.rows_per_sequence,
-            )
+            done, kept = done + len(groups), kept + move.kept_rows
+            progress, density = min(1.0, done / to_fill), kept / done / self._geometry.rows_per_sequence
             if progress == 1 and density < _SPARSE_BUFFER:
                 self._warn_of_sparse_buffer(density)
-            yield _Launched(epoch, move.labels, collect, harvested, progress, progress * density)
-        for move in dealer.drain(first, size):
+            yield _Launched(epoch, move.labels, collect, move.kept_rows, progress, progress * density)
+        for move in dealer.drain(begin + done, size):
             yield _Launched(epoch, move.labels, slots.exchange(move, None), 0, 1.0, dealer.fill)
+
+    def _deal(self, dealer: Dealer, epoch: int, first: int) -> Iterator[tuple[list[Group], Move] | Future[None]]:
+        """The epoch's forward batches from group `first` on. A future comes before each that is not read yet.
+
+        Small ones are dealt several at a time, if their sequences are at hand.
+        """
+        size, seq_len = self.config.groups_at_once, self.config.seq_len
+        most = max(1, min(_DEALT_TOKENS, self.config.capacity // 8) // (size * seq_len)) * size
+        numbers: Iterator[int] = itertools.count(first)
+        if epoch:  # The first epoch has been read to its end, so this count does not block.
+            key = derive_key(self._seed, "epoch", epoch)
+            numbers = permuted_from(key, self._groups.count(FIRST_VALIDATION_ID), first)
+        while (stop := (yield from self._count(first + size))) > first:
+            if not self._groups.pending(first + most):
+                stop = self._groups.count(first + most)
+            groups = [self._groups.get(number) for number in itertools.islice(numbers, stop - first)]
+            for number, move in enumerate(dealer.deal(first, groups, seq_len, size)):
+                yield groups[number * size : (number + 1) * size], move
+            first = stop
 
     def _count(self, limit: int) -> Generator[Future[None], None, int]:
         while arrival := self._groups.pending(limit):
@@ -248,7 +263,7 @@ class LiveStream:
     def _warn_of_sparse_buffer(self, density: float) -> None:
         if not self._has_warned:
             self._has_warned = True
-            remedy = "Raise buffer_mult" if self._config.packing else "If the sequences are short, set packing = true"
+            remedy = "Raise buffer_mult" if self.config.packing else "If the sequences are short, set packing = true"
             log.warning(
                 "The buffer holds only %.0f%% of its rows, so each batch draws on fewer sequences. %s.",
                 100 * density,
@@ -258,8 +273,9 @@ class LiveStream:
     def _collect(self, launched: _Launched, start: Position, first_row: int) -> Rows:
         (acts, marks), labels = launched.collect(), launched.labels
         if not (fit := self._filter.fit(marks.numpy())).all():
-            acts, labels = acts[fit], labels[fit]
-        return Rows(launched.epoch, 0, labels, to_bits(acts)).since(start).numbered_from(first_row)
+            acts, labels = acts[fit], labels.compress(fit)
+        rows = Rows(launched.epoch, first_row, labels, to_bits(acts))
+        return rows if first_row > start.row else rows.since(start).numbered_from(first_row)
 
 
 def _delayed(steps: Iterator[_Launched | Future[None]], ahead: int) -> Iterator[_Launched | Future[None]]:

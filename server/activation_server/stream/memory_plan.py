@@ -16,7 +16,7 @@ from activation_server.harvest.plan import HarvestPlan
 from activation_server.units import format_bytes
 
 _HOST = torch.device("cpu")
-_INDEX_BYTES_PER_SLOT = LABELS.itemsize + 4
+_INDEX_BYTES_PER_SLOT = LABELS.itemsize + 8 + 4  # Its labels, its page, and its place on the stack of free slots.
 
 
 def window_bytes(config: Config, row_bytes: int) -> int:
@@ -26,7 +26,7 @@ def window_bytes(config: Config, row_bytes: int) -> int:
 def host_pass_bytes(config: Config, row_bytes: int) -> int:
     """What a pass takes if its buffer is on the host: that, a window, and two forward batches on their way."""
     slots = Geometry(config.capacity, config.rows_per_sequence).slots
-    forward_bytes = config.model_batch_size * config.seq_len * row_bytes
+    forward_bytes = config.groups_at_once * config.seq_len * row_bytes
     return slots * (row_bytes + _INDEX_BYTES_PER_SLOT) + window_bytes(config, row_bytes) + 2 * forward_bytes
 
 
@@ -80,7 +80,7 @@ def _needs(
 ) -> dict[torch.device, dict[str, int]]:
     row_bytes, passes = plan.layout.row_bytes, config.planned_passes
     slots = Geometry(config.capacity, config.rows_per_sequence).slots
-    forward_bytes = config.model_batch_size * config.seq_len * row_bytes
+    forward_bytes = config.groups_at_once * config.seq_len * row_bytes
     needs: dict[torch.device, dict[str, int]] = collections.defaultdict(lambda: collections.defaultdict(int))
     for placement in plan.placements:
         for device, size in placement.weight_bytes.items():
