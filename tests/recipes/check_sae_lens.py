@@ -63,8 +63,8 @@ def test_evaluate_agrees_with_sae_lens_on_the_same_sae(serve, connect, pair, tok
     model = load_model("AutoModelForCausalLM", pair[0], "cpu", {"dtype": torch.float32})
     theirs = get_recons_loss(sae, model, ActivationScaler(), ids, True, True, ignore_tokens=[2])
 
-    found = [ours.loss, ours.spliced_loss, ours.kl]
-    names = ["ce_loss_without_sae", "ce_loss_with_sae", "kl_div_with_sae"]
+    found = [ours.loss, ours.spliced_loss, ours.ablated_loss, ours.kl]
+    names = ["ce_loss_without_sae", "ce_loss_with_sae", "ce_loss_with_ablation", "kl_div_with_sae"]
     assert [float(each) for each in found] == pytest.approx(
         [theirs[name][:, 1:8].mean().item() for name in names], rel=0.01
     )
