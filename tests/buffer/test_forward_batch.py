@@ -62,7 +62,7 @@ def test_auto_serves_the_same_stream_and_shows_its_number(settings):
 def test_auto_is_suggested_where_four_is_far_too_few(settings, caplog, device, keys, is_suggested):
     config = validate(settings | {"model_batch_size": 4, "buffer_mult": 4096} | keys)
     plan = plan_harvest(config, resolve_checkpoints(config))
-    placements = [dataclasses.replace(each, device=torch.device(device)) for each in plan.placements]
+    placements = [dataclasses.replace(each, devices=[torch.device(device)]) for each in plan.placements]
 
     with caplog.at_level(logging.INFO):
         assert with_model_batch_size(config, dataclasses.replace(plan, placements=placements)) == config
