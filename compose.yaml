@@ -1,9 +1,10 @@
 # docker compose up activation-server       on a host with an NVIDIA GPU
 # docker compose up activation-server-cpu   on any other
+# docker compose up relay                   on a host of trainers, with ACTIVATION_UPSTREAM set
 # docs/docker.md describes the variables.
 
 x-server: &server
-  build:
+  build: &build
     context: .
     dockerfile: docker/Dockerfile
   command: >-
@@ -21,6 +22,7 @@ x-server: &server
     - models:/cache/huggingface
     - state:/cache/activation-server
     - compiled:/cache/compiled
+    - ${ACTIVATION_RECORDINGS:-recordings}:/recordings
     - ${ACTIVATION_DIR:-.}:/workspace:ro
   init: true # As process 1, the server would ignore a SIGTERM that came while it was still importing.
   restart: on-failure:3 # Trainers carry on after a restart. The limit is for a bad config.
@@ -28,6 +30,7 @@ x-server: &server
 services:
   activation-server:
     <<: *server
+    entrypoint: [require-gpu, activation-server]
     deploy:
       resources:
         reservations:
@@ -40,7 +43,24 @@ services:
     <<: *server
     profiles: [cpu] # Starts only when it is named.
 
+  relay:
+    build: *build
+    profiles: [relay]
+    network_mode: host # So that the host's trainers get shared memory.
+    command: >-
+      relay ${ACTIVATION_UPSTREAM:-}
+      --host ${ACTIVATION_HOST:-127.0.0.1} --port ${ACTIVATION_PORT:-50051} ${ACTIVATION_ARGS:-}
+    environment:
+      - ACTIVATION_TOKEN
+      - ACTIVATION_UPSTREAM_TOKEN
+      - HEALTH_ADDRESS=${ACTIVATION_HOST:-127.0.0.1}:${ACTIVATION_PORT:-50051}
+    volumes:
+      - ${ACTIVATION_DIR:-.}:/workspace:ro
+    init: true
+    restart: on-failure:3
+
 volumes:
   compiled:
   models:
+  recordings:
   state:

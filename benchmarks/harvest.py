@@ -61,6 +61,7 @@ def run(rounds: int) -> list[str]:
             turns = Turns(server, client.state_dict(), settle=2, timed=TIMED_SEQUENCES)
             contestants = {
                 "activation-server, one trainer": lambda: turns.rows_per_second(1),
+                "activation-server, sequences() in order": in_order(server.address),
                 **peers,
                 "activation-server, eight trainers in all": lambda: turns.rows_per_second(8),
                 "the matmul rate over a row's arithmetic": lambda: (
@@ -72,13 +73,14 @@ def run(rounds: int) -> list[str]:
     def fastest(prefix: str) -> Samples:
         return max((rate for name, rate in rates.items() if name.startswith(prefix)), key=lambda rate: rate.median)
 
-    ours, *_, eight, ceiling = rates.values()
+    ours, sequences, *_, eight, ceiling = rates.values()
     return [
         f"Every forward pass is in {DTYPE_NAME}.",
         *(line(name, rate, ",.0f", "rows/s") for name, rate in rates.items()),
         verdict("against SAELens", ours / fastest("SAELens"), at_least=1.15),
         verdict("against the whole models", ours / fastest("whole"), at_least=3),
         line("share of the matmul rate", ours / ceiling, ".2f"),
+        verdict("sequences() against the shuffled stream", sequences / ours, at_least=0.9),
         verdict("eight trainers against one", eight / ours, at_least=6.5),
     ]
 
@@ -89,6 +91,11 @@ def _timed(work: Callable[[], int]) -> Callable[[], float]:
         return work() / (time.perf_counter() - began)
 
     return rows_per_second
+
+
+def in_order(address: str) -> Callable[[], float]:
+    client = BufferClient(address, device="cpu")
+    return _timed(lambda: sum(int(block.served.sum()) for block in client.sequences(2 * TIMED_SEQUENCES)))
 
 
 def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:

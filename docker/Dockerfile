@@ -10,20 +10,21 @@ RUN apt-get update \
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --create-home --uid 1000 server \
     && install --directory --owner server --group server \
-        /cache /cache/huggingface /cache/activation-server /cache/compiled
+        /cache /cache/huggingface /cache/activation-server /cache/compiled /recordings
 
 # The dependencies are gigabytes, so they get a layer that a change to the source or the README does not rebuild.
 WORKDIR /src
 COPY constraints.txt pyproject.toml ./
 RUN touch README.md \
     && python -m pip install --no-cache-dir --constraint constraints.txt pip \
-    && python -m pip install --no-cache-dir --constraint constraints.txt --only-deps ".[server]"
+    && python -m pip install --no-cache-dir --constraint constraints.txt --only-deps ".[ray]"
 
 COPY README.md ./
 COPY client client
 COPY server server
 RUN python -m pip install --no-cache-dir --no-deps .
 COPY --chmod=755 docker/healthcheck.sh /usr/local/bin/healthcheck
+COPY --chmod=755 docker/require-gpu.sh /usr/local/bin/require-gpu
 
 # XDG_CACHE_HOME puts the models in /cache/huggingface, and state_dir's default at /cache/activation-server.
 ENV XDG_CACHE_HOME=/cache \

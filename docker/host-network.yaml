@@ -1,4 +1,5 @@
-# Puts the server in the host's network namespace, so that trainers on the host get shared memory.
+# Puts the server in the host's network namespace, so that trainers on the host get shared memory,
+# and so that trainers can reach every shard's port.
 # docker compose -f compose.yaml -f docker/host-network.yaml up activation-server
 
 services:

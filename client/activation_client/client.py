@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import os
 import time
 import weakref
@@ -12,10 +13,11 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
+from activation_client import wrappers
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
-from activation_client.info import Info, describe, pick_sites, site_numbers
+from activation_client.info import Info, Site, check_expected, describe, pick_sites, site_numbers
 from activation_client.layout import ELEMENT, RowLayout, SiteActs, batch_labels, equal_widths_only
-from activation_client.options import site_list, subscription, whole_number
+from activation_client.options import expected_names, site_list, subscription, whole_number
 from activation_client.queries import Queries
 from activation_client.state import State
 from activation_client.stream import carriers, forks
@@ -42,6 +44,8 @@ class Batch(SiteActs):
     """Which `[[data]]` table it came from, or -1 if that is unknown."""
     role: torch.Tensor = None  # type: ignore[assignment]
     """An index into `Info.roles`."""
+    state: dict[str, Any] = None  # type: ignore[assignment]
+    """The client's place just after this batch, for `load_state_dict`. A `Recording`'s batches have none."""
 
 
 class BufferClient(Queries):
@@ -57,6 +61,7 @@ class BufferClient(Queries):
         max_rows: End before the rows returned, to all ranks and before a loaded state too, would pass this.
         name: The label in `activation-server status`.
         sites: A list picks and orders sites, by number or as "model:hook". One alone gives `[batch, d_model]`.
+        expect: A "model:hook", model or hook for each of this client's sites. Any other stream is refused.
         normalize: False undoes the server's factors, to within bfloat16 rounding.
         rank, world_size: Take slice `rank` of each global batch of `world_size * batch_size` rows.
         start: "live" (the default for a lone rank) joins running trainers, if any. Or "beginning".
@@ -79,6 +84,7 @@ class BufferClient(Queries):
         max_rows: int | None = None,
         name: str | None = None,
         sites: int | str | Sequence[int | str] | None = None,
+        expect: str | Sequence[str | Site] | None = None,
         normalize: bool = True,
         rank: int = 0,
         world_size: int = 1,
@@ -96,8 +102,10 @@ class BufferClient(Queries):
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self._endpoint = Endpoint(address, token, tls)
+        self._address = address  # One from `activation_server.start` keeps its server alive.
         self._one_site = sites is not None and np.ndim(sites) == 0
         self._sites = site_list(sites)
+        self._expect = expected_names(expect)
         self._subscribe = subscription(
             name=name,
             split=split,
@@ -120,6 +128,7 @@ class BufferClient(Queries):
         self._prefetcher: Prefetcher | None = None
         self._stop_prefetcher: Callable[[], object] | None = None
         self._closed = False
+        self._wrappers = wrappers.Wrappers()
         self._made_in_worker = torch.utils.data.get_worker_info() is not None
 
     def next(self) -> torch.Tensor:
@@ -134,7 +143,8 @@ class BufferClient(Queries):
         """Like `next`, with each row's token and origin."""
         arrival, waited = self._wait()
         labels = to_device(batch_labels(arrival.labels), resolve_device(self._device))
-        batch = Batch(self._arranged(*self._activations(arrival)), *labels)
+        acts, state = self._arranged(*self._activations(arrival)), self._state_after(arrival).to_dict()
+        batch = Batch(acts, *labels, state=state)  # type: ignore[misc]
         self._advance(arrival, waited)
         return batch
 
@@ -142,12 +152,24 @@ class BufferClient(Queries):
     def info(self) -> Info:
         if self._info is None:
             info = self._call("GetInfo", pb.GetInfoRequest(reads_widths=True), pb.GetInfoResponse).info
-            self._sites = list(site_numbers(self._sites, info.sites))
-            self._info = describe(info, self._site_numbers(), self._subscribe.batch_size, self._normalize)
+            sites = site_numbers(self._sites, info.sites)
+            described = describe(info, sites, self._subscribe.batch_size, self._normalize)
+            if self._expect is not None:
+                check_expected(self._expect, described.sites, self._endpoint.address)
+            self._sites, self._info = list(sites), described
             self._subscribe.batch_size = self._info.batch_size
             if self._state.identity is None:
                 self._restart_at(replace(self._state, identity=info.identity))
         return self._info
+
+    @property
+    def normalize(self) -> bool:
+        """The option of that name. A change holds from the next batch on."""
+        return self._normalize
+
+    @normalize.setter
+    def normalize(self, value: bool) -> None:
+        self._normalize, self._info = bool(value), None
 
     @property
     def normalisation_factor(self) -> torch.Tensor:
@@ -161,14 +183,15 @@ class BufferClient(Queries):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch returned. Small and JSON-safe, and the same on every rank."""
-        return self._state.to_dict()
+        return self._wrappers.marked(self._state.to_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues there, with any batch size and world size. The server checks it at the next use."""
         loaded = State.from_dict(state)
         if loaded.split != self._state.split:
             raise StateMismatchError(f"The state is of split {loaded.split!r}, not {self._state.split!r}.")
-        self._info = None
+        wrappers.check_unmarked(state)
+        self._info, self._wrappers = None, wrappers.Wrappers()
         self._restart_at(loaded)
 
     def close(self) -> None:
@@ -206,6 +229,11 @@ class BufferClient(Queries):
     def __bool__(self) -> bool:
         return True
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED_OPTIONS and type(self) is BufferClient:  # A subclass may have its own use for the name.
+            log.warning("Setting %s on a BufferClient changes nothing. Pass it to the constructor.", name)
+        super().__setattr__(name, value)
+
     def _remaining_batches(self) -> Iterator[torch.Tensor]:
         with contextlib.suppress(EndOfStream):
             while True:
@@ -221,8 +249,12 @@ class BufferClient(Queries):
             while (arrival := prefetcher.peek()) is None:
                 timer.check(progress.reason, progressed=progress.advances != advances)
                 advances = progress.advances
+            self._wrappers.check(self._subscribe.world_size, self._state.split)
             return arrival, time.monotonic() - began
-        except (EndOfStream, StreamTimeoutError):
+        except EndOfStream:
+            self._wrappers.read_ahead_by = None  # What the framework holds is now the batch in training.
+            raise
+        except StreamTimeoutError:
             raise
         except ActivationError:
             self._restart_at(self._state)  # So that the next call tries again, perhaps with a mended server.
@@ -231,12 +263,9 @@ class BufferClient(Queries):
     def _start_prefetcher(self) -> Prefetcher:
         if self._closed:
             raise ActivationError("The client is closed.")
-        worker = torch.utils.data.get_worker_info()
-        # A parent's client would start from the parent's position in every worker, and again in every iteration.
-        if worker and (not self._made_in_worker or worker.num_workers > self._subscribe.world_size):
-            raise RequestError(
-                "A DataLoader's workers would read the same rows. Use num_workers=0: the client already prefetches."
-            )
+        wrappers.check_worker(self._made_in_worker, self._subscribe.world_size)
+        if self._state.split == "train":
+            wrappers.check_rank(self._subscribe.rank, self._subscribe.world_size)
         sites = self._site_numbers()
         self._restart_at(self._state)
         subscribe = copy.deepcopy(self._subscribe)
@@ -264,17 +293,9 @@ class BufferClient(Queries):
         values = arrival.payload().view(ELEMENT).view(-1, layout.width)
         return self._delivered(values, layout, [factors[site] for site in sites]), layout
 
-    def _advance(self, arrival: Arrival, waited: float) -> None:
-        """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""
+    def _state_after(self, arrival: Arrival) -> State:
         header, state = arrival.header, self._state
-        if state.position is None and header.start.row:
-            log.warning(
-                "Joined running trainers, and so missed the stream's first %s rows. For all of them, pass "
-                "start='beginning', or start the server with --min-trainers.",
-                f"{header.start.row:,}",
-            )
-        self._subscribe.batch_size = header.rows
-        advanced = State(
+        return State(
             state.split,
             position=header.end,
             identity=arrival.info.identity if state.identity is None else state.identity,
@@ -282,8 +303,22 @@ class BufferClient(Queries):
             skipped_rows=state.skipped_rows + header.skipped_rows,
             shard_rows=arrival.shard_rows,
         )
+
+    def _advance(self, arrival: Arrival, waited: float) -> None:
+        """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""
+        if self._state.position is None and arrival.header.start.row:
+            log.warning(
+                "Joined running trainers, and so missed the stream's first %s rows. For all of them, pass "
+                "start='beginning', or start the server with --min-trainers.",
+                f"{arrival.header.start.row:,}",
+            )
+        self._subscribe.batch_size = arrival.header.rows
+        advanced = self._state_after(arrival)
         # If Ctrl-C lands in between, there is no prefetcher, and the next call starts one from whichever state is set.
         prefetcher, self._prefetcher = self._prefetcher, None
         assert prefetcher is not None
         prefetcher.pop(waited)
         self._state, self._prefetcher = advanced, prefetcher
+
+
+_FIXED_OPTIONS = set(inspect.signature(BufferClient).parameters) - {"normalize"}

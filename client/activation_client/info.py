@@ -87,6 +87,16 @@ def site_numbers(sites: list[int | str], known: Sequence[Site | pb.Site]) -> lis
     return [number_of(site) if isinstance(site, str) else site for site in sites]
 
 
+def check_expected(expect: str | list[str], sites: Sequence[Site], address: str) -> None:
+    """Each name is `model:hook`, a model or a hook. One that is not in a list must fit every site."""
+    names = [expect] * len(sites) if isinstance(expect, str) else expect
+    found = [f"{site.model}:{site.hook}" for site in sites]
+    if len(names) != len(sites) or any(
+        name not in (whole, site.model, site.hook) for name, whole, site in zip(names, found, sites, strict=True)
+    ):
+        raise RequestError(f"expect is {expect!r}, but {address} gives this client {found}. Check the address.")
+
+
 def pick_sites(n_sites: int, sites: list[int], argument: str = "sites") -> list[int]:
     if sites and max(sites) >= n_sites:
         raise RequestError(f"{argument} has {max(sites)}, but the sites are 0 to {n_sites - 1}.")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from activation_client.errors import RequestError
+from activation_client.info import Site
 from activation_client.v1 import activations_pb2 as pb
 
 _SPLITS = {"train": pb.SPLIT_TRAIN, "validation": pb.SPLIT_VALIDATION}
@@ -34,6 +35,14 @@ def site_list(sites: Any) -> list[int | str]:
     if not (listed := [sites] if np.ndim(sites) == 0 else list(sites)):
         raise RequestError("sites is empty. Leave it out to get them all.")
     return [site if isinstance(site, str) else whole_number("each of sites", site, 0) for site in listed]
+
+
+def expected_names(expect: Any) -> str | list[str] | None:
+    if expect is None or isinstance(expect, str):
+        return expect
+    if isinstance(expect, list | tuple) and all(isinstance(each, str | Site) for each in expect):
+        return [each if isinstance(each, str) else f"{each.model}:{each.hook}" for each in expect]
+    raise RequestError(f"expect must be a list with a 'model:hook' for each site, not {expect!r}.")
 
 
 def subscription(

@@ -33,6 +33,7 @@ class Queries(ABC):
     _state: State
     _prefetcher: Prefetcher | None
     _sites: list[int | str]
+    _expect: str | list[str] | None
     _one_site: bool
     _normalize: bool
     _dtype: torch.dtype
@@ -148,8 +149,8 @@ class Queries(ABC):
         return self._endpoint.call(method, request, response_type, self._timeout)
 
     def _site_numbers(self) -> list[int]:
-        """Names take a call to the server."""
-        if any(isinstance(site, str) for site in self._sites):
+        """Names take a call to the server, and so does `expect`."""
+        if self._expect is not None or any(isinstance(site, str) for site in self._sites):
             _ = self.info
         return [int(site) for site in self._sites]
 

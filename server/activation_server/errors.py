@@ -1,5 +1,7 @@
 """Failures that are the input's fault and not the program's."""
 
+import importlib.util
+
 
 class InputError(Exception):
     """A fault in the config, models or data. The command prints its message as one line, with no traceback."""
@@ -7,6 +9,14 @@ class InputError(Exception):
 
 class UpstreamError(InputError):
     """The server that a relay reads has failed, or refuses it. That ends one pass and not the relay."""
+
+
+def missing_extra() -> str | None:
+    """What to say where only the client is installed."""
+    # A trainer's environment may have some of the extra's packages for its own reasons, so one name is not enough.
+    if all(map(importlib.util.find_spec, ("pydantic", "grpc_health", "transformers"))):
+        return None
+    return "The server needs the [server] extra. In the repository, run: pip install '.[server]'"
 
 
 def one_line(error: BaseException) -> str:

@@ -69,7 +69,7 @@ def test_the_order_is_pinned_and_has_a_fingerprint_of_its_own(settings):
     stream, plain = stream_of(settings), stream_of(settings, packing=False)
 
     assert stream.description.fingerprint == plain.description.fingerprint | {"packing": True}
-    assert places(read_rows(stream, at_least=4)[0][:4]) == []
+    assert places(read_rows(stream, at_least=4)[0][:4]) == [(87, 28), (124, 16), (1, 15), (29, 15)]
 
 
 @pytest.mark.parametrize(("is_packed", "least", "most"), [(False, 0.15, 0.35), (True, 0.8, 1.0)])

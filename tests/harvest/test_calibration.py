@@ -31,6 +31,26 @@ def test_a_factor_is_the_root_of_the_width_over_the_mean_norm():
     assert factors_of(with_norms([1, 3, 3, 3], [10] * 4)) == pytest.approx([0.8, 0.2])
 
 
+def test_the_spread_of_the_norms_is_found_from_the_saved_statistics():
+    norms = [1.0] * 99 + [50.0], [2.0, 3.0] * 50
+    found = estimate(lambda purpose: [with_norms(*norms).flatten(1)], RowLayout((4, 4)), None, site_name)
+
+    assert [found.norm_spread(site) for site in (0, 1)] == pytest.approx([np.std(n) / np.mean(n) for n in norms], 1e-4)
+
+
+def test_massive_rows_get_a_warning_whose_remedy_works(settings, tmp_path, token_file, caplog):
+    model = tiny.random_model()
+    model.get_input_embeddings().weight.data[np.load(token_file)[3, 4]] *= 300
+    changes = {"models": [tiny.save_model(tmp_path / "massive", model)], "hook_point": "blocks.0.hook_resid_pre"}
+
+    stream_of(settings)
+    stream_of(settings, **changes, outlier_ratio=10)
+    assert "massive rows" not in caplog.text
+    for starts in (1, 2):  # The second reads the saved estimate.
+        stream_of(settings, **changes)
+        assert caplog.text.count("To leave them out, set outlier_ratio = 10") == starts
+
+
 def test_a_row_that_is_an_outlier_at_one_site_enters_no_factor():
     rows = with_norms([1] * 99 + [5], [1] * 99 + [200])
 

@@ -64,7 +64,7 @@ def test_a_bad_prompt_is_refused_with_its_cause_and_the_next_is_answered(serve):
         ([], "0 tokens"),
         ([5, 50_000], "id 50000, but the models' ids are 0 to 258"),
         ([-1], "each token id"),
-        (["one", "two"], "each token id of one prompt"),
+        ([5, "two"], "each token id of one prompt"),
         ({"text": "hi"}, "A prompt is a text"),
         ("\ud800", "not valid Unicode"),
         ([{"role": "user"}], "'role' and 'content'"),

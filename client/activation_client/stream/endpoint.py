@@ -103,7 +103,7 @@ class Endpoint:
     def __init__(self, address: str, token: str | None, tls: bool | str | os.PathLike[str]) -> None:
         if not isinstance(address, str) or not address or address.startswith(("http://", "https://", "grpc://")):
             raise RequestError(f"The address must be HOST:PORT, not {address!r}.")
-        self.address = address
+        self.address = str(address)
         token = read_token(token)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.uses_tls = bool(tls)

@@ -103,6 +103,9 @@ def _start_locally(state_dir: Path, cpus: int) -> None:
     own_home = Path.home()
     os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
     try:
-        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+        # No rows go through the object store, and one of the default size does not fit a container's /dev/shm.
+        ray.init(
+            "local", num_cpus=cpus, object_store_memory=128 << 20, include_dashboard=False, logging_level=logging.ERROR
+        )
     finally:
         os.environ["HOME"] = str(own_home)

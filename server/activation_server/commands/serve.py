@@ -24,12 +24,13 @@ from activation_server.stream.interface import Report
 _REPLAY_KEYS = ("batch_size", "epochs", *SHARING_KEYS)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace, config: Config | None = None) -> None:
+    """`config` replaces the one that the arguments give."""
     if arguments.max_file_bytes and arguments.record is None:
         raise InputError("--max-file-bytes (or --max-shard-bytes) goes with --record.")
     access = access_from(arguments)
     with contextlib.ExitStack() as resources:
-        serve(_service(arguments, access, resources), access)
+        serve(_service(arguments, config, access, resources), access)
 
 
 def access_from(arguments: argparse.Namespace) -> Access:
@@ -44,10 +45,12 @@ def access_from(arguments: argparse.Namespace) -> Access:
     )
 
 
-def _service(arguments: argparse.Namespace, access: Access, resources: contextlib.ExitStack) -> Service:
+def _service(
+    arguments: argparse.Namespace, config: Config | None, access: Access, resources: contextlib.ExitStack
+) -> Service:
     if arguments.replay is not None:
         return StreamService(partial(startup.open_replay, arguments.replay, _replay_config(arguments)))
-    config = config_from(arguments)
+    config = config or config_from(arguments)
     options = cluster_options(arguments, config.shards)
     if arguments.record is not None:
         return StreamService(partial(_open_recorded, arguments, _for_disk(config), options, resources))

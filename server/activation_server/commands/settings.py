@@ -59,10 +59,14 @@ def config_from(arguments: argparse.Namespace) -> Config:
         return validate(read_file(arguments.config) | flags)
     if "data" in flags:
         return validate(_DEMO_SITES | flags)
+    log.info("No config and no --data, so this is the demo: Python's own documentation and source, repeated.")
+    return demo_config(flags)
+
+
+def demo_config(keys: dict[str, Any]) -> Config:
     from activation_server.tokens.sources.demo import demo_sources
 
-    log.info("No config and no --data, so this is the demo: Python's own documentation and source, repeated.")
-    return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | flags)
+    return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | keys)
 
 
 def config_without_harvest(keys: dict[str, Any]) -> Config:

@@ -47,6 +47,13 @@ class Calibration:
             factors = [math.sqrt(len(mean)) / norm for mean, norm in zip(self.mean, self.mean_norms, strict=True)]
         return np.array(factors, np.float32).tolist()  # As they are applied and sent.
 
+    def norm_spread(self, site: int) -> float:
+        """The standard deviation of the rows' norms, over their mean. It passes 1 only if a few rows dwarf the rest."""
+        if not self.mean_norms[site]:
+            return 0.0
+        mean_square = np.square(self.mean[site]).sum() + np.square(self.std[site]).sum()
+        return math.sqrt(max(0.0, mean_square / self.mean_norms[site] ** 2 - 1))
+
 
 def kept_rows(harvester: Harvester, sequences: list[TokenSequence]) -> torch.Tensor:
     """float32 [rows, width]: one forward batch, without its masked positions."""

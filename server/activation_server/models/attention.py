@@ -158,7 +158,7 @@ def _blocked_attention(
 ) -> torch.Tensor:
     """Eager attention, a block of queries at a time: the scores stay in cache, and their masked half is not computed.
 
-    On a CPU this is about twice as fast as SDPA. Heads that share a key share a matrix product.
+    On a CPU this beats SDPA in bfloat16, and not always in float32. Heads that share a key share a matrix product.
     """
     length, group = query.shape[2], query.shape[1] // key.shape[1]
     query = (

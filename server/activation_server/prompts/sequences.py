@@ -44,7 +44,7 @@ class SequenceRunner:
         for id in ids:
             with contextlib.suppress(IndexError):
                 found.append((id, self._find(id)))
-        groups, size = self._groups(found), self._config.model_batch_size
+        groups, size = self._groups(found), self._config.groups_at_once
         for batch in (groups[first : first + size] for first in range(0, len(groups), size)):
             values, marks = run(partial(self._launch, [[sequence.ids for _, sequence in group] for group in batch]))()
             for row, group in enumerate(batch):

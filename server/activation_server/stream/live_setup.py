@@ -75,6 +75,8 @@ def set_up_live(
     for site, (norm, factor) in enumerate(zip(calibration.mean_norms, factors, strict=True)):
         width = plan.layout.widths[site]
         log.info("At %s: width %d, mean norm %.5g, factor %.9g", plan.site_name(site), width, norm, factor)
+        if (spread := calibration.norm_spread(site)) > 1:
+            log.warning("%s", _massive_rows(config, plan.site_name(site), spread))
     for pair in calibration.identical_sites:
         log.warning("%s and %s are identical in every row sampled.", *map(plan.site_name, pair))
 
@@ -95,6 +97,15 @@ def set_up_live(
     # With one seed, the shards' pages would come in runs that hold the same positions in the same order.
     seed = derive_key(config.seed, "shard", shard) if shard else config.seed
     return LiveStream(config, description, corpus, vocabulary, harvester, scaler, pool, seed)
+
+
+def _massive_rows(config: Config, site: str, spread: float) -> str:
+    remedy = "lower outlier_ratio" if config.outlier_ratio else "set outlier_ratio = 10"
+    return (
+        f"At {site}, a few massive rows carry much of the mean norm: the norms' standard deviation is {spread:.1f} "
+        "times their mean. So a batch's mean norm will swing, and those rows will dominate a squared error. "
+        f"To leave them out, {remedy}. That makes it another stream."
+    )
 
 
 def _check_one_batch(config: Config, corpus: Corpus) -> None:

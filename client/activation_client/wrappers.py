@@ -1,0 +1,100 @@
+"""Notices frameworks that would lose or repeat rows between the client and the training step.
+
+A framework tells the iterator that it wraps nothing about itself, so its loops are recognized on the call stack, by
+name. One that is not recognized goes unchecked. `make recipes` runs each of these names for real.
+"""
+
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from activation_client.errors import RequestError, StateMismatchError
+from activation_client.stream.endpoint import log
+
+_DIVIDING = {
+    ("accelerate.data_loader", "DataLoaderDispatcher.__iter__"),
+    ("accelerate.data_loader", "IterableDatasetShard.__iter__"),
+}
+_READING_AHEAD = {
+    ("accelerate.data_loader", "DataLoaderDispatcher.__iter__"): "Accelerate",
+    ("accelerate.data_loader", "DataLoaderShard.__iter__"): "Accelerate",
+    # It reads in `__iter__` only if it is going to stay a batch ahead.
+    ("lightning.pytorch.loops.fetchers", "_PrefetchDataFetcher.__iter__"): "Lightning",
+    ("pytorch_lightning.loops.fetchers", "_PrefetchDataFetcher.__iter__"): "Lightning",
+}
+_SAVES_IN_TIME = "torchdata.stateful_dataloader.stateful_dataloader"  # It takes a state with each batch.
+_REMEDY = "Read with next_batch(), and continue from the batch.state of the last batch that was trained on."
+
+
+class Wrappers:
+    """What is known of the loops that read one client, since it last loaded a state."""
+
+    def __init__(self) -> None:
+        self.read_ahead_by: str | None = None
+        """The framework that holds a batch which has not been trained on."""
+        self._has_warned = False
+
+    def check(self, world_size: int, split: str) -> None:
+        """Call it before each batch is returned."""
+        stack = traceback.walk_stack(sys._getframe(1))
+        frames = {(frame.f_globals.get("__name__"), frame.f_code.co_qualname): frame for frame, _ in stack}
+        if world_size > 1 and frames.keys() & _DIVIDING and _process_group()[1] > 1:
+            raise RequestError(
+                f"This client reads 1/{world_size} of the stream, and accelerator.prepare divides that among the "
+                "ranks again, so the rest would never be trained on. Leave the loader out of accelerator.prepare."
+            )
+        loop = next((name for name in _READING_AHEAD if name in frames), None)
+        if loop is None or split != "train" or any(module == _SAVES_IN_TIME for module, _ in frames):
+            return
+        # A mark on the frame tells a new loop from the last one, and keeps neither alive.
+        marks, mark = frames[loop].f_locals, f"activation_client {id(self)}"
+        if self.read_ahead_by and mark not in marks:
+            raise RequestError(f"{self.read_ahead_by} read a batch ahead, and lost it when its loop ended. {_REMEDY}")
+        marks[mark] = True
+        self.read_ahead_by = _READING_AHEAD[loop]
+
+    def marked(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state that is ahead does harm only when it is loaded, so that is when it is an error."""
+        if not self.read_ahead_by:
+            return state
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("This state cannot be resumed, because %s has read ahead. %s", self.read_ahead_by, _REMEDY)
+        return state | {"read_ahead_by": self.read_ahead_by}
+
+
+def check_unmarked(state: Mapping[str, Any]) -> None:
+    if framework := state.get("read_ahead_by"):
+        raise StateMismatchError(
+            f"When this state was saved, {framework} had read ahead of the training step, so resuming would skip "
+            f"rows. {_REMEDY} To accept the gap this once, delete the state's 'read_ahead_by'."
+        )
+
+
+def check_worker(made_in_worker: bool, world_size: int) -> None:
+    """A parent's client would start from the parent's position in every worker, and again in every iteration."""
+    worker = torch.utils.data.get_worker_info()
+    if worker and (not made_in_worker or worker.num_workers > world_size):
+        raise RequestError(
+            "A DataLoader's workers would read the same rows. Use num_workers=0: the client already prefetches."
+        )
+
+
+def check_rank(rank: int, world_size: int) -> None:
+    """Only a warning, because the processes may each train a dictionary of their own, or a part of one."""
+    own_rank, processes = _process_group()
+    if processes > 1 and world_size in (1, processes) and rank != own_rank:
+        log.warning(
+            "This is rank %d of %d, but its client has rank=%d, world_size=%d, so it gets the same rows as another "
+            "rank. For data-parallel training, give the client this process's rank and world_size.",
+            *(own_rank, processes, rank, world_size),
+        )
+
+
+def _process_group() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
