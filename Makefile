@@ -10,11 +10,13 @@ PROTO = proto/activation_client/v1/activations.proto
 protoc = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
 
-.PHONY: help serve demo test test-ray recipes lint proto check-proto check-wheel check-release bench soak constraints
+.PHONY: help install serve demo test test-ray recipes lint proto check-proto check-wheel check-release bench soak constraints
 .NOTPARALLEL:  # Two pips must not write to one environment.
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+
+install: .venv/installed-examples  ## Put the server, and what the examples need, in .venv
 
 # Ray is large, and only shards need it.
 serve: .venv/installed-$(if $(findstring --shards,$(ARGS))$(if $(CONFIG),$(shell grep -s '^ *shards' "$(CONFIG)")),ray,server)
@@ -30,8 +32,8 @@ test: .venv/installed-test  ## Run the tests; pytest's arguments go in ARGS="...
 test-ray: .venv/installed-test .venv/installed-ray  ## Test shards on a real Ray, with no network but loopback
 	$(BIN)/python -m benchmarks.isolation $(BIN)/python -m pytest tests/cluster/check_ray.py $(ARGS)
 
-recipes: .venv/installed-recipes .venv-dictionary-learning/installed  ## Test the demo, and other libraries' recipes
-	$(BIN)/python -m pytest -n 2 tests/recipes/check_*.py tests/examples/check_demo.py $(ARGS)
+recipes: .venv/installed-recipes .venv-dictionary-learning/installed  ## Test the guides, and other libraries' recipes
+	$(BIN)/python -m pytest -n 2 tests/recipes/check_*.py tests/examples/check_*.py $(ARGS)
 
 lint: .venv/installed-lint  ## Run ruff on everything and mypy on the source
 	$(BIN)/ruff check .

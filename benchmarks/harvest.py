@@ -14,7 +14,7 @@ from activation_client import BufferClient
 from activation_server.models.cpu_matmul import has_fast_products
 from benchmarks.arithmetic import flops_per_row, matmul_flops_per_second
 from benchmarks.measure import Samples, line, take_turns, verdict
-from benchmarks.processes import Turns, running
+from benchmarks.processes import Server, Turns, running
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 BLOCK = 15
@@ -61,7 +61,7 @@ def run(rounds: int) -> list[str]:
             turns = Turns(server, client.state_dict(), settle=2, timed=TIMED_SEQUENCES)
             contestants = {
                 "activation-server, one trainer": lambda: turns.rows_per_second(1),
-                "activation-server, sequences() in order": in_order(server.address),
+                "activation-server, sequences() in order": lambda: in_order(server),
                 **peers,
                 "activation-server, eight trainers in all": lambda: turns.rows_per_second(8),
                 "the matmul rate over a row's arithmetic": lambda: (
@@ -93,9 +93,11 @@ def _timed(work: Callable[[], int]) -> Callable[[], float]:
     return rows_per_second
 
 
-def in_order(address: str) -> Callable[[], float]:
-    client = BufferClient(address, device="cpu")
-    return _timed(lambda: sum(int(block.served.sum()) for block in client.sequences(2 * TIMED_SEQUENCES)))
+def in_order(server: Server) -> float:
+    with server.turn(), BufferClient(server.address, device="cpu") as client:
+        blocks = client.sequences(2 + TIMED_SEQUENCES)
+        next(blocks), next(blocks)  # As for the stream, which may meanwhile fill its window.
+        return _timed(lambda: sum(int(block.served.sum()) for block in blocks))()
 
 
 def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:

@@ -94,7 +94,7 @@ def test_the_documented_lines_fold_a_clients_own_site_and_save_its_info(serve, p
     weights = weights_of("dl", "ld", "d")
     with BufferClient(serve(normalize=[3.0, 0.5]).address, sites=1) as buffer:
         model = torch.nn.ParameterDict(weights)
-        run_code("training.md", "Folding the factors", model=model, buffer=buffer, out=tmp_path)
+        run_code("client.md", "Folding the factors", model=model, buffer=buffer, out=tmp_path)
     saved = json.loads((tmp_path / "stream.json").read_text())
 
     assert torch.equal(torch.load(tmp_path / "crosscoder.pt")["W_dec"], weights["W_dec"] * 2)
