@@ -25,7 +25,7 @@ def run(rounds: int) -> list[str]:
         gc.collect()
         before = peak = psutil.Process().memory_info().rss
         dealer, slots = Dealer(geometry, 0, 0, 0), Slots(geometry.slots, SITES * D_MODEL, torch.device("cpu"))
-        for first in range(0, 3 * geometry.width, AT_ONCE):
+        for first in range(0, 3 * geometry.span, AT_ONCE):
             groups = [Group([first + number], [sequence]) for number in range(AT_ONCE)]
             leaving = slots.exchange(dealer.deal(first, groups, SEQ_LEN, AT_ONCE)[0], fresh)()
             peak = max(peak, psutil.Process().memory_info().rss)

@@ -24,7 +24,7 @@ from activation_client.layout import BITS, LABELS
 from activation_client.state import State
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.rpc.access import Access
-from activation_server.rpc.requests import identity_of
+from activation_server.rpc.messages import identity_of
 from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.sharing.harvest_loop import PassLimit

@@ -1,6 +1,7 @@
 """Reads batches of activations from an activation server, a recording or a prompt cache."""
 
-from activation_client.client import Batch, BufferClient
+from activation_client.batch import Batch
+from activation_client.client import BufferClient
 from activation_client.disk.prompt_cache import (
     ActivationsMismatchError,
     ActivationsMissingError,

@@ -7,16 +7,17 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 
 from activation_client import wrappers
+from activation_client.batch import Batch
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, Site, check_expected, describe, pick_sites, site_numbers
-from activation_client.layout import ELEMENT, RowLayout, SiteActs, batch_labels, equal_widths_only
+from activation_client.layout import ELEMENT, RowLayout, batch_labels
 from activation_client.options import expected_names, site_list, subscription, whole_number
 from activation_client.queries import Queries
 from activation_client.state import State
@@ -25,27 +26,6 @@ from activation_client.stream.endpoint import Endpoint, WaitTimer, log
 from activation_client.stream.prefetch import Prefetcher
 from activation_client.stream.to_device import Arrival, HostMemory, memory_for, resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
-
-
-@equal_widths_only("acts")
-@dataclass(frozen=True, repr=False)
-class Batch(SiteActs):
-    """Rows and where they came from, all on the client's device."""
-
-    acts: torch.Tensor
-    """[batch, sites, d_model]. For sites of unequal width there is only `site_acts`."""
-    token_ids: torch.Tensor
-    """int64 [batch], as are all that follow."""
-    sequence: torch.Tensor
-    """For `BufferClient.sequence`. A sequence has the same id in every epoch."""
-    position: torch.Tensor
-    """The token's index in its sequence."""
-    source_index: torch.Tensor = None  # type: ignore[assignment]
-    """Which `[[data]]` table it came from, or -1 if that is unknown."""
-    role: torch.Tensor = None  # type: ignore[assignment]
-    """An index into `Info.roles`."""
-    state: dict[str, Any] = None  # type: ignore[assignment]
-    """The client's place just after this batch, for `load_state_dict`. A `Recording`'s batches have none."""
 
 
 class BufferClient(Queries):
@@ -143,8 +123,8 @@ class BufferClient(Queries):
         """Like `next`, with each row's token and origin."""
         arrival, waited = self._wait()
         labels = to_device(batch_labels(arrival.labels), resolve_device(self._device))
-        acts, state = self._arranged(*self._activations(arrival)), self._state_after(arrival).to_dict()
-        batch = Batch(acts, *labels, state=state)  # type: ignore[misc]
+        batch = Batch(self._arranged(*self._activations(arrival)), *labels)
+        batch._with_state(self._state_after(arrival).to_dict())
         self._advance(arrival, waited)
         return batch
 
@@ -191,7 +171,8 @@ class BufferClient(Queries):
         if loaded.split != self._state.split:
             raise StateMismatchError(f"The state is of split {loaded.split!r}, not {self._state.split!r}.")
         wrappers.check_unmarked(state)
-        self._info, self._wrappers = None, wrappers.Wrappers()
+        self._wrappers.note_load()
+        self._info = None
         self._restart_at(loaded)
 
     def close(self) -> None:
@@ -263,7 +244,7 @@ class BufferClient(Queries):
     def _start_prefetcher(self) -> Prefetcher:
         if self._closed:
             raise ActivationError("The client is closed.")
-        wrappers.check_worker(self._made_in_worker, self._subscribe.world_size)
+        wrappers.check_worker(self._made_in_worker, self._subscribe.rank, self._subscribe.world_size)
         if self._state.split == "train":
             wrappers.check_rank(self._subscribe.rank, self._subscribe.world_size)
         sites = self._site_numbers()

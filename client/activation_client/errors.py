@@ -1,4 +1,4 @@
-"""Everything that the client raises."""
+"""The client's errors. Those of recordings and prompt caches are in `disk/`."""
 
 
 class ActivationError(Exception):

@@ -57,7 +57,7 @@ def checked_sites(given: Any, returned: Any, spliced: list[int], sites: tuple[Si
     return [parts[site].detach().to("cpu", torch.float32) for site in spliced]
 
 
-class Tally:
+class LossSums:
     """Sums in float64, for each role of each source."""
 
     def __init__(self, sites: tuple[Site, ...], roles: tuple[str, ...]) -> None:

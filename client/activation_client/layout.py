@@ -133,8 +133,7 @@ class SiteActs:
         return list(acts.unbind(-2)) if acts.ndim > getattr(vars(self)["token_ids"], "ndim", 1) + 1 else [acts]
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if name != "state"}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 def shard_of(sequence: int, shards: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from activation_client.errors import RequestError, ServerError
-from activation_client.evaluation import Evaluation, Tally, checked_sites
+from activation_client.evaluation import Evaluation, LossSums, checked_sites
 from activation_client.info import Info, pick_sites, site_numbers
 from activation_client.layout import BITS, RowLayout, from_bits
 from activation_client.lookups import Prompt, PromptActivations, TracedSequence, listed_prompts, prompt_request
@@ -131,17 +131,17 @@ class Queries(ABC):
         numbers = self._site_numbers() or range(len(info.sites))
         base = pb.EvaluateRequest(sites=[numbers[site] for site in spliced], ablates_with_mean=ablation == "mean")
         self._call("Evaluate", base, pb.EvaluateResponse)  # So that a server that cannot do it says so first.
-        tally = Tally(tuple(info.sites[site] for site in spliced), info.roles)
+        sums = LossSums(tuple(info.sites[site] for site in spliced), info.roles)
         for found in wanted.batches(self._get_sequences):
             uploads = self._reconstructed(reconstruct, found, spliced)
             for part in by_shard(uploads, wanted.shards):
                 request = pb.EvaluateRequest(sequences=part, upload=_in_chunks(b"".join(uploads[id] for id in part)))
                 request.MergeFrom(base)
                 for scores in self._call("Evaluate", request, pb.EvaluateResponse).sequences:
-                    tally.add(next(each for each in found if each.id == scores.id), scores)
+                    sums.add(next(each for each in found if each.id == scores.id), scores)
                 if self._prefetcher:
                     self._prefetcher.note_reading()
-        return tally.result()
+        return sums.result()
 
     def _call(self, method: str, request: Any, response_type: Any) -> Any:
         if self._state.identity is not None:

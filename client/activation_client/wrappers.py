@@ -1,12 +1,13 @@
 """Notices frameworks that would lose or repeat rows between the client and the training step.
 
 A framework tells the iterator that it wraps nothing about itself, so its loops are recognized on the call stack, by
-name. One that is not recognized goes unchecked. `make recipes` runs each of these names for real.
+name. One that is not recognized goes unchecked. `make recipes` runs these checks under the real frameworks.
 """
 
 import sys
 import traceback
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,44 +22,56 @@ _DIVIDING = {
 _READING_AHEAD = {
     ("accelerate.data_loader", "DataLoaderDispatcher.__iter__"): "Accelerate",
     ("accelerate.data_loader", "DataLoaderShard.__iter__"): "Accelerate",
-    # It reads in `__iter__` only if it is going to stay a batch ahead.
-    ("lightning.pytorch.loops.fetchers", "_PrefetchDataFetcher.__iter__"): "Lightning",
-    ("pytorch_lightning.loops.fetchers", "_PrefetchDataFetcher.__iter__"): "Lightning",
+    **{
+        (f"{package}.loops.fetchers", f"_PrefetchDataFetcher.{method}"): "Lightning"
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for method in ("__iter__", "__next__")
+    },
 }
-_SAVES_IN_TIME = "torchdata.stateful_dataloader.stateful_dataloader"  # It takes a state with each batch.
+_SAVES_IN_TIME = ("accelerate.data_loader", "DataLoaderAdapter._update_state_dict")  # Just before it reads ahead.
 _REMEDY = "Read with next_batch(), and continue from the batch.state of the last batch that was trained on."
 
 
 class Wrappers:
-    """What is known of the loops that read one client, since it last loaded a state."""
+    """What is known of the loops that read one client."""
 
     def __init__(self) -> None:
         self.read_ahead_by: str | None = None
         """The framework that holds a batch which has not been trained on."""
+        self._holds_stale_batch = False
         self._has_warned = False
+
+    def note_load(self) -> None:
+        """A state has been loaded, so a batch that a framework has read ahead is from the wrong place."""
+        self._holds_stale_batch |= self.read_ahead_by is not None
+        self.read_ahead_by = None
 
     def check(self, world_size: int, split: str) -> None:
         """Call it before each batch is returned."""
-        stack = traceback.walk_stack(sys._getframe(1))
-        frames = {(frame.f_globals.get("__name__"), frame.f_code.co_qualname): frame for frame, _ in stack}
+        frames = _callers()
         if world_size > 1 and frames.keys() & _DIVIDING and _process_group()[1] > 1:
             raise RequestError(
                 f"This client reads 1/{world_size} of the stream, and accelerator.prepare divides that among the "
                 "ranks again, so the rest would never be trained on. Leave the loader out of accelerator.prepare."
             )
         loop = next((name for name in _READING_AHEAD if name in frames), None)
-        if loop is None or split != "train" or any(module == _SAVES_IN_TIME for module, _ in frames):
+        if loop is None or split != "train":
             return
+        framework, variables = _READING_AHEAD[loop], frames[loop].f_locals
+        if framework == "Lightning" and getattr(variables["self"], "length", 0) is not None:
+            return  # It reads ahead only to find the end of a loader of unknown length.
         # A mark on the frame tells a new loop from the last one, and keeps neither alive.
-        marks, mark = frames[loop].f_locals, f"activation_client {id(self)}"
-        if self.read_ahead_by and mark not in marks:
+        mark = f"activation_client {id(self)}"
+        is_new = loop[1].endswith("__iter__") and mark not in variables
+        if is_new and self.read_ahead_by:
             raise RequestError(f"{self.read_ahead_by} read a batch ahead, and lost it when its loop ended. {_REMEDY}")
-        marks[mark] = True
-        self.read_ahead_by = _READING_AHEAD[loop]
+        if self._holds_stale_batch and not is_new:
+            raise RequestError(f"A state was loaded after {framework} had read a batch. Load it before the loop.")
+        variables[mark], self.read_ahead_by, self._holds_stale_batch = True, framework, False
 
     def marked(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state that is ahead does harm only when it is loaded, so that is when it is an error."""
-        if not self.read_ahead_by:
+        if not self.read_ahead_by or _SAVES_IN_TIME in _callers():
             return state
         if not self._has_warned:
             self._has_warned = True
@@ -74,10 +87,12 @@ def check_unmarked(state: Mapping[str, Any]) -> None:
         )
 
 
-def check_worker(made_in_worker: bool, world_size: int) -> None:
-    """A parent's client would start from the parent's position in every worker, and again in every iteration."""
-    worker = torch.utils.data.get_worker_info()
-    if worker and (not made_in_worker or worker.num_workers > world_size):
+def check_worker(made_in_worker: bool, rank: int, world_size: int) -> None:
+    """Each of a DataLoader's workers must have made its own client, and with a rank of its own."""
+    if (worker := torch.utils.data.get_worker_info()) is None:
+        return
+    each, left = divmod(world_size, worker.num_workers)
+    if not made_in_worker or left or worker.id not in (rank % worker.num_workers, rank // each):
         raise RequestError(
             "A DataLoader's workers would read the same rows. Use num_workers=0: the client already prefetches."
         )
@@ -89,9 +104,16 @@ def check_rank(rank: int, world_size: int) -> None:
     if processes > 1 and world_size in (1, processes) and rank != own_rank:
         log.warning(
             "This is rank %d of %d, but its client has rank=%d, world_size=%d, so it gets the same rows as another "
-            "rank. For data-parallel training, give the client this process's rank and world_size.",
+            "rank. For data-parallel training, give the client this process's rank and world_size, and let nothing "
+            "else, such as accelerator.prepare, divide its batches.",
             *(own_rank, processes, rank, world_size),
         )
+
+
+def _callers() -> dict[tuple[Any, str], FrameType]:
+    """By module and function. It leaves out the frame that asks, which would then be in a cycle with the result."""
+    stack = traceback.walk_stack(sys._getframe(2))
+    return {(frame.f_globals.get("__name__"), frame.f_code.co_qualname): frame for frame, _ in stack}
 
 
 def _process_group() -> tuple[int, int]:

@@ -32,7 +32,7 @@ def start(config: str | os.PathLike[str] | None = None, **keys: Any) -> "Server"
     """Starts a server on a free loopback port, and returns when it is ready. Its log goes to `sys.stderr`.
 
     A notebook's cell can be run again: if a server with this config is running outside a `with` block, that one is
-    restarted at its old address.
+    restarted at its old address, and no `with` block ends it.
 
     Args:
         config: A TOML file. With no file, `models` or `data`, the demo runs.
@@ -44,6 +44,7 @@ def start(config: str | os.PathLike[str] | None = None, **keys: Any) -> "Server"
     """
     checked = _checked(config, keys)
     server = next((each for each in _unscoped if each._config == checked), None) or Server(checked)
+    server._is_shared = server in _unscoped
     server._restart()
     return server
 
@@ -57,6 +58,8 @@ class Server:
     def __init__(self, config: "Config") -> None:
         self._config = config
         self._port = 0
+        self._is_shared = False
+        """An earlier `start` returned it too, so a `with` block must leave it running."""
         self._stop: weakref.finalize | None = None
 
     @property
@@ -73,11 +76,13 @@ class Server:
             self._stop()
 
     def __enter__(self) -> Self:
-        _unscoped.discard(self)
+        if not self._is_shared:
+            _unscoped.discard(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if not self._is_shared:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Server at {self.address}{'' if self._stop and self._stop.alive else ', closed'}>"
@@ -151,7 +156,7 @@ class _Child:
         assert self._process.stdout
         with self._process.stdout as pipe:
             for text in codecs.iterdecode(iter(lambda: os.read(pipe.fileno(), 65536), b""), "utf-8", "replace"):
-                self._log = (self._log + text)[-_KEPT_CHARACTERS:]
+                self._log = self._log[-_KEPT_CHARACTERS:] + text
                 with contextlib.suppress(OSError, ValueError):  # The pipe must be emptied even so.
                     print(text, end="", file=sys.stderr, flush=True)
                 if not self._port and (found := re.search(r"listening on 127\.0\.0\.1:(\d+)\n", self._log)):

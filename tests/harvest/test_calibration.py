@@ -7,7 +7,8 @@ import torch
 
 from activation_client.layout import RowLayout
 from activation_server.errors import InputError
-from activation_server.harvest.calibration import Calibration, estimate, load_or_estimate
+from activation_server.harvest.calibration import Calibration, estimate
+from activation_server.harvest.saved_calibration import load_or_estimate
 from tests import tiny
 from tests.streams import read_rows, stream_of
 

@@ -19,7 +19,7 @@ from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import plan_harvest
 from activation_server.models.checkpoints import Checkpoint, Snapshot, resolve_checkpoints
 from activation_server.models.hooks import Hook
-from activation_server.prompts.cache import Prompt, PromptCache
+from activation_server.prompts.cache import EncodedPrompt, PromptCache
 from tests.prompts.test_loading import HELLO, write_entry
 from tests.streams import hidden_states
 
@@ -37,7 +37,7 @@ def cache_in(root, max_bytes=10**6, models=None, hooks=("hook",), dtype="float32
 
 def prompt(text, ids=None):
     ids = list(text.encode()) if ids is None else ids
-    return Prompt(text, np.array(ids, np.int32), [str(id) for id in ids])
+    return EncodedPrompt(text, np.array(ids, np.int32), [str(id) for id in ids])
 
 
 def was_computed(cache, asked, n_sites=1):
@@ -223,7 +223,7 @@ def test_a_disk_that_is_full_at_the_start_costs_a_warning_and_is_used_once_it_ha
 
 
 def test_a_lock_that_is_held_at_the_start_costs_a_warning(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("activation_server.prompts.cache._LOCK_SECONDS", 0)
+    monkeypatch.setattr("activation_server.prompts.cache_files._LOCK_SECONDS", 0)
     with FileLock(tmp_path / ".activation-server" / "lock"):
         cache = cache_in(tmp_path)
         assert "cannot be used just now" in caplog.text and was_computed(cache, prompt("hello"))

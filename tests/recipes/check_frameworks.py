@@ -98,6 +98,29 @@ def test_the_batch_that_lightning_drops_between_two_fits_is_an_error(address, co
         lightning.Trainer(max_steps=3, enable_checkpointing=False, **QUIET).fit(module, client)
 
 
+def test_a_state_that_is_loaded_after_lightning_has_read_a_batch_is_an_error(address, connect, tmp_path):
+    client, module = connect(address), lightning_module(Witness(tmp_path))
+    state = client.next_batch().state
+    module.on_train_start = lambda: client.load_state_dict(state)
+
+    with pytest.raises(RequestError, match="Load it before the loop"):
+        lightning.Trainer(max_steps=3, enable_checkpointing=False, **QUIET).fit(module, client)
+
+
+def test_accelerates_stateful_loader_saves_in_time_and_is_not_refused(address, whole, connect):
+    def stateful_loader():
+        client = connect(address, start="beginning")
+        loader = run_code("recipes.md", "PyTorch DataLoader")["loader_for"](client)
+        loader.dataset.state_dict, loader.dataset.load_state_dict = client.state_dict, client.load_state_dict
+        return prepare_data_loader(loader, use_stateful_dataloader=True)
+
+    first, second = stateful_loader(), stateful_loader()
+    head = list(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+
+    assert torch.equal(torch.cat([*head, *second]), whole)
+
+
 @pytest.mark.parametrize("dispatch", [True, False])
 def test_accelerates_loader_is_refused_only_where_it_would_lose_a_batch(address, whole, connect, dispatch):
     client = connect(address, start="beginning")

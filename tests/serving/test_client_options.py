@@ -1,5 +1,7 @@
 """`expect`, `normalize` as an attribute, and `Batch.state`."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -46,7 +48,8 @@ def test_each_batch_carries_the_state_just_after_it(serve, connect):
     client, resumed = connect(address), connect(address)
     batches, states = zip(*[(client.next_batch(), client.state_dict()) for _ in range(4)], strict=True)
 
-    resumed.load_state_dict(batches[1].state)
+    resumed.load_state_dict(pickle.loads(pickle.dumps(batches[1])).state)
 
     assert tuple(batch.state for batch in batches) == states
+    assert all(map(torch.is_tensor, vars(batches[0]).values()))
     assert torch.equal(resumed.next(), batches[2].acts)

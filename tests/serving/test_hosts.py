@@ -145,9 +145,9 @@ def test_copies_to_a_device_other_than_cuda_block(endless, connect):
 
 def test_dataloader_workers_that_would_repeat_rows_are_refused(endless, connect, monkeypatch):
     of_a_rank = connect(endless.address, rank=0, world_size=2)
-    monkeypatch.setattr(torch.utils.data, "get_worker_info", lambda: SimpleNamespace(num_workers=2))
+    monkeypatch.setattr(torch.utils.data, "get_worker_info", lambda: SimpleNamespace(num_workers=2, id=1))
 
-    for client in (of_a_rank, connect(endless.address)):
+    for client in (of_a_rank, connect(endless.address), connect(endless.address, rank=0, world_size=2)):
         with pytest.raises(RequestError, match="workers would read the same rows"):
             client.next()
     assert numbers(batches(connect(endless.address, rank=1, world_size=2), 1)) == list(range(8, 16))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from activation_client.client import Batch
+from activation_client.batch import Batch
 from activation_client.disk.recording_folder import Folder
 from activation_client.disk.recording_format import SPLITS
 from activation_client.errors import RequestError

@@ -114,7 +114,7 @@ def attach_direct(offer: pb.DirectOffer, host: str) -> Direct | None:
         return _connect(last[0], last[-1], offer, deadline)
     except (OSError, UnicodeError) as error:
         message = "Batches will come over gRPC, which is slower, because port %d of %s cannot be reached: %s. %s"
-        log.warning(message, offer.port, host, error, "Open that port, or pass direct=False.")
+        log.warning(message, offer.port, host, error, "Open that port, or give a BufferClient direct=False.")
         return None
 
 

@@ -1,6 +1,6 @@
 """The shuffle's index arithmetic. It knows nothing of models, tensors or threads.
 
-The kept rows of group u are permuted, and row i of n is dealt onto page `u + i * width // n`. Page p is complete
+The kept rows of group u are permuted, and row i of n is dealt onto page `u + i * span // n`. Page p is complete
 once group p is in: it leaves, permuted, and its slots are reused. The first pages and the last would be thin, and
 so badly mixed. They are folded together, first with last, at each end.
 
@@ -30,26 +30,26 @@ class Geometry:
     rows_per_sequence: int
 
     @property
-    def width(self) -> int:
+    def span(self) -> int:
         """How many pages a group is dealt over."""
         return max(1, 2 * self.capacity // self.rows_per_sequence - 1)
 
     @property
     def slots(self) -> int:
         """The most rows that ever wait for a later page, and the spare. Never more than `capacity`."""
-        return 1 + (self.width * self.rows_per_sequence // 2 if self.width > 1 else 0)
+        return 1 + (self.span * self.rows_per_sequence // 2 if self.span > 1 else 0)
 
     def first_group(self, page: int) -> int:
         """The earliest group with a row on this page or a later one."""
-        return max(0, page - self.width + 1)
+        return max(0, page - self.span + 1)
 
     def first_complete_at(self, page: int) -> int:
         """How many groups must be in before this page, or the first after it that has rows, can leave."""
-        return max(page, self.width // 2) + 1
+        return max(page, self.span // 2) + 1
 
     def tail(self, n_groups: int) -> tuple[int, int]:
         """The first and last pages that are left after the last group, before they are paired."""
-        return max(n_groups, self.width // 2), n_groups + self.width - 2
+        return max(n_groups, self.span // 2), n_groups + self.span - 2
 
     def last_page(self, n_groups: int) -> int:
         return sum(self.tail(n_groups)) // 2
@@ -96,7 +96,7 @@ class Dealer:
         self._keys = np.array([[derive_key(seed, use, epoch)] for use in ("deal", "page")], np.uint64)
         self._labels = np.zeros(geometry.slots, LABELS)
         """Until a row leaves, its `page` holds the bits of its draw, which decides its place in the page."""
-        self._index = PageIndex(geometry.slots, geometry.width)
+        self._index = PageIndex(geometry.slots, geometry.span)
         # A stack, of which `_n_free` are live.
         self._free = np.arange(geometry.slots - 1, SPARE_SLOT, -1, dtype=np.int32)
         self._n_free = len(self._free)
@@ -168,11 +168,11 @@ class Dealer:
 
     def _pages_of(self, first: int, counts: list[int], draws: np.ndarray) -> np.ndarray:
         """For the rows of consecutive groups, which have `counts` of them."""
-        width, group = self._geometry.width, np.arange(len(counts)).repeat(counts)
+        span, group = self._geometry.span, np.arange(len(counts)).repeat(counts)
         pages = np.empty_like(group)
-        pages[order_within(group, draws)] = np.concatenate([_spread(count, width) for count in counts])
+        pages[order_within(group, draws)] = np.concatenate([_spread(count, span) for count in counts])
         pages += group + first
-        return np.maximum(pages, width - 1 - pages) if first < width else pages
+        return np.maximum(pages, span - 1 - pages) if first < span else pages
 
     def _in_stream_order(
         self, slots: np.ndarray, fresh: np.ndarray, pages: np.ndarray
@@ -196,6 +196,6 @@ class Dealer:
 
 
 @functools.lru_cache(maxsize=16)
-def _spread(count: int, width: int) -> np.ndarray:
+def _spread(count: int, span: int) -> np.ndarray:
     """How many pages after its group's own each row goes, in the order of the deal."""
-    return np.arange(count) * width // max(count, 1)
+    return np.arange(count) * span // max(count, 1)

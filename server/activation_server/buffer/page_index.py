@@ -14,10 +14,10 @@ class PageIndex:
     either list is a page and a slot in one integer.
     """
 
-    def __init__(self, n_slots: int, width: int) -> None:
+    def __init__(self, n_slots: int, span: int) -> None:
         self._pages = np.full(n_slots, _FREE)
         self._slot_bits = n_slots.bit_length()
-        self._pages_ahead = width // _SCANS_IN_A_WIDTH
+        self._pages_ahead = span // _SCANS_IN_A_WIDTH
         self._horizon = 0
         self._sorted = self._late = np.zeros(0, np.int64)
 

@@ -1,4 +1,4 @@
-"""The top-level keys. Each docstring is also its flag's help text."""
+"""The config's tables and keys. A top-level key's docstring is also its flag's help text."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self

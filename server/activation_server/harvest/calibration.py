@@ -1,13 +1,9 @@
-"""Estimates each site's factor and statistics, and keeps them in `state_dir` so that a restart applies the same."""
+"""Estimates each site's factor and statistics."""
 
 import itertools
-import json
-import logging
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,8 +15,6 @@ from activation_server.errors import InputError
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.scaling import FIT, NON_FINITE, Scaler, site_norms
 from activation_server.harvest.transfer import upload
-from activation_server.storage.atomic_write import write_atomically
-from activation_server.storage.digests import digest_json
 from activation_server.tokens.sequences import Sequences, TokenSequence
 
 
@@ -149,44 +143,3 @@ def non_finite_error(site_name: str) -> InputError:
         f"{site_name} gives NaN or infinity for most rows. Its weights are damaged, or it overflows in this dtype: "
         "try dtype = 'float32'."
     )
-
-
-log = logging.getLogger(__name__)
-
-FORMAT = 2
-"""Format 1 is the same without the checksum."""
-
-
-def prepare_folder(path: Path) -> None:
-    """Finds an unusable `state_dir` before the estimate is paid for."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists() and not os.access(path.parent, os.W_OK):
-            raise PermissionError(f"{path.parent} is read-only")
-    except OSError as error:
-        raise InputError(f"state_dir cannot be written: {error}") from error
-
-
-def load_or_estimate(path: Path, estimate: Callable[[], Calibration]) -> Calibration:
-    if path.exists():
-        log.info("Using the norm estimate saved in %s", path)
-        return _load(path)
-    calibration = estimate()
-    fields = asdict(calibration)
-    try:
-        write_atomically(path, json.dumps({"format": FORMAT, "checksum": digest_json(fields), **fields}).encode())
-    except OSError as error:
-        raise InputError(f"The norm estimate cannot be saved in state_dir: {error}") from error
-    return calibration
-
-
-def _load(path: Path) -> Calibration:
-    try:
-        saved = json.loads(path.read_bytes())
-        if (found := saved.pop("format")) not in (1, FORMAT):
-            raise InputError(f"{path} has format {found}, and this version reads 1 to {FORMAT}. Upgrade, or delete it.")
-        if found > 1 and saved.pop("checksum") != digest_json(saved):
-            raise ValueError("its checksum does not match")
-        return Calibration(**saved)
-    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Delete it, and the norms are estimated again.") from error

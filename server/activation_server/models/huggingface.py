@@ -85,7 +85,8 @@ class CutModel:
                 "%s cannot be compiled, so it runs eagerly, which is slower.%s The cause: %.300s",
                 *(self._label, remedy, cause),
             )
-        self._has_run.add(variant)
+        if self._is_compiled:
+            self._has_run.add(variant)
         return found
 
     @contextlib.contextmanager
@@ -138,6 +139,7 @@ class CutModel:
     ) -> list[torch.Tensor]:
         for device in self._devices:
             if self._is_compiled:
+                torch._dynamo.config.recompile_limit = _MOST_VARIANTS  # Each thread has its own.
                 window = getattr(self._model.config.get_text_config(), "sliding_window", None)
                 self._attention_options[device] = flex_options(ids.shape[1], window, positions, device)
             else:
@@ -202,6 +204,5 @@ class CutModel:
 
 def _compile(forward: Any) -> Any:
     """Block by block, so that all of them, in every model of this shape, share one compilation."""
-    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     # Deterministic, because choosing among reductions by timing them would change low bits between restarts.
     return torch.compile(forward, dynamic=False, fullgraph=True, options={"deterministic": True})

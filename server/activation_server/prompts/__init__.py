@@ -1,1 +1,1 @@
-"""Keeps single prompts' activations on disk. The layout's reading code is in the client package."""
+"""Runs the models beside the stream: prompts and their cache, whole sequences and evaluations."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from activation_server.errors import InputError
-from activation_server.prompts.cache import Prompt, PromptCache
+from activation_server.prompts.cache import EncodedPrompt, PromptCache
 from activation_server.prompts.sequences import RunOnModels, SequenceRunner
 from activation_server.stream.live import LiveStream
 from activation_server.tokens.sources.conversations import Conversation, read_conversation
@@ -30,7 +30,7 @@ class Prompter:
             made_from = (plan.checkpoints, plan.layout, config.dtype, config.center)
             self._cache = PromptCache(config.prompt_cache, config.prompt_cache_bytes, *made_from)
 
-    def answer(self, prompts: list[Prompt], run: RunOnModels) -> Iterator[bytes]:
+    def answer(self, prompts: list[EncodedPrompt], run: RunOnModels) -> Iterator[bytes]:
         """float32 [positions, width] for each, not scaled. A prompt that is not cached runs with those after it."""
         computed: dict[int, torch.Tensor] = {}
 
@@ -45,7 +45,7 @@ class Prompter:
             acts = self._cache.get(prompt, partial(compute, index)) if self._cache else compute(index, prompt.token_ids)
             yield acts.numpy().tobytes()
 
-    def encode(self, given: Given, add_generation_prompt: bool = False) -> Prompt:
+    def encode(self, given: Given, add_generation_prompt: bool = False) -> EncodedPrompt:
         """Raises `InputError` for a prompt that cannot be run."""
         if add_generation_prompt and not isinstance(given, list):
             raise InputError("add_generation_prompt is for conversations, and this prompt is not one.")
@@ -65,7 +65,7 @@ class Prompter:
                 f"The prompt has id {ids.max()}, but the models' ids are 0 to {self._vocabulary.size - 1}."
             )
         pieces = self._vocabulary.pieces(ids, is_conversation=isinstance(given, list))
-        return Prompt(self._vocabulary.decode(ids) if text is None else text, ids, pieces)
+        return EncodedPrompt(self._vocabulary.decode(ids) if text is None else text, ids, pieces)
 
 
 def _next_batch(waiting: list[np.ndarray]) -> list[np.ndarray]:

@@ -11,6 +11,7 @@ from activation_server.errors import InputError
 from activation_server.prompts.prompter import Given, Prompter
 from activation_server.rpc.requests import MAX_LOOKUP_BYTES, Refusal
 from activation_server.stream.interface import Stream
+from activation_server.stream.memory_plan import out_of_memory_explained
 from activation_server.worker import Worker
 
 MAX_SEQUENCES = 1024
@@ -104,7 +105,8 @@ class Lookups:
         return self._prompter
 
     def _run(self, job: Callable[[], Any]) -> Any:
-        return self._models.submit(job).result()
+        with out_of_memory_explained():
+            return self._models.submit(job).result()
 
 
 def _check_size(size: int, remedy: str) -> None:

@@ -18,7 +18,8 @@ from activation_client.stream.prefetch import Prefetcher
 from activation_client.stream.to_device import Arrival
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
-from activation_server.rpc.requests import Refusal, description_of, position_message
+from activation_server.rpc.messages import description_of, position_message
+from activation_server.rpc.requests import Refusal
 from activation_server.rpc.upstream import Upstream
 from activation_server.stream.interface import Step, Trace
 from activation_server.stream.rows import BEGINNING, Position, Rows

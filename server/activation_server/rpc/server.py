@@ -46,7 +46,7 @@ def serve(service: Service, access: Access) -> None:
         log.info("Bound to %s. Trainers may connect now, and will wait.", access.address(port))
 
     def ready(port: int) -> None:
-        print(f"listening on {access.address(port)}", flush=True)
+        print(f"listening on {access.address(port)}\n", end="", flush=True)  # One write: a log may share the pipe.
 
     loop.run_until_complete(listen(service, access, bound, ready))
 

@@ -12,6 +12,7 @@ from activation_server.prompts.prompter import Prompter
 from activation_server.rpc.carriers import into_messages
 from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.lookups import Lookups
+from activation_server.rpc.messages import info_of
 from activation_server.rpc.methods import LOOKUPS, NoRoom, Service
 from activation_server.rpc.requests import (
     Refusal,
@@ -21,7 +22,6 @@ from activation_server.rpc.requests import (
     check_position,
     check_reads_widths,
     check_subscription,
-    info_of,
     parse,
 )
 from activation_server.rpc.session import BatchSession, Session

@@ -19,7 +19,8 @@ from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable
 from activation_server.rpc.carriers import Carrier, Chunks, Direct, Ring
 from activation_server.rpc.data_port import DataPort
-from activation_server.rpc.requests import Refusal, Subscription, parse, position_message, unbroken_runs
+from activation_server.rpc.messages import position_message, unbroken_runs
+from activation_server.rpc.requests import Refusal, Subscription, parse
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.trainer import Trainer
 from activation_server.stream.rows import BEGINNING, Rows

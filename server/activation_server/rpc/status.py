@@ -7,7 +7,7 @@ import torch
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.rpc.carriers import Direct, Ring
-from activation_server.rpc.requests import position_message
+from activation_server.rpc.messages import position_message
 from activation_server.rpc.session import Session
 from activation_server.sharing.harvest_loop import HarvestLoop
 from activation_server.sharing.meters import Meter

@@ -13,12 +13,11 @@ from activation_server.harvest.calibration import (
     Calibration,
     calibrate,
     forward_batches,
-    load_or_estimate,
-    prepare_folder,
 )
 from activation_server.harvest.forward_batch import with_model_batch_size
 from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import find_device, plan_harvest
+from activation_server.harvest.saved_calibration import load_or_estimate, prepare_folder
 from activation_server.harvest.scaling import Scaler
 from activation_server.models.checkpoints import resolve_checkpoints
 from activation_server.randomness import derive_key
@@ -53,7 +52,7 @@ def set_up_live(
     buffers, geometry = buffers or config.planned_passes, Geometry(config.capacity, config.rows_per_sequence)
     for line in check_memory(config, plan, buffer_device, buffers):
         log.info("%s", line)
-    if geometry.width == 1:
+    if geometry.span == 1:
         log.warning("The buffer holds no more than one sequence, so sequences are not mixed. Raise buffer_mult.")
 
     report("opening the data")

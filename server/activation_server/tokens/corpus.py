@@ -14,7 +14,7 @@ from activation_server.errors import InputError
 from activation_server.storage import outages
 from activation_server.storage.digests import digest_json
 from activation_server.storage.hub_client import HUB
-from activation_server.storage.hub_notes import Note
+from activation_server.storage.notes import Note
 from activation_server.tokens import corrections
 from activation_server.tokens.mixing import Mixer, SourceReader, order_key, shares
 from activation_server.tokens.read_ahead import LoggedSequences

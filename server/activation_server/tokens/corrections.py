@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
 from activation_server.storage import outages
-from activation_server.storage.hub_notes import Note
+from activation_server.storage.notes import Note
 from activation_server.tokens.sequencer import Sequencer
 from activation_server.tokens.sources.documents import START, Document, Documents
 from activation_server.tokens.sources.files import StreamedFiles

@@ -50,6 +50,7 @@ class _Mark:
     lap: int = 0
     bundle: int = 0
     cursor: Bookmark = START
+    """Token logs store it under this name."""
     tail: list[int] = field(default_factory=list)
 
 
@@ -134,7 +135,7 @@ class SourceReader:
         """The segments of the bundle at the mark, and the next bundle's mark unless the lap is over."""
         tail = np.array(self._mark.tail, dtype=np.int32)
         bundle, size = [], 0
-        for document, cursor in documents:
+        for document, bookmark in documents:
             if counts is self.counts and self._read_documents is not None:
                 self._read_documents += 1
             if document.value is None:
@@ -147,7 +148,7 @@ class SourceReader:
                 if size >= BUNDLE_BYTES or len(bundle) >= BUNDLE_DOCUMENTS:
                     segments, tail = self._sequencer.divide(bundle, tail, counts)
                     return segments, replace(
-                        self._mark, bundle=self._mark.bundle + 1, cursor=cursor, tail=tail.tolist()
+                        self._mark, bundle=self._mark.bundle + 1, cursor=bookmark, tail=tail.tolist()
                     )
         segments, tail = self._sequencer.divide(bundle, tail, counts)
         return segments + self._sequencer.finish(tail), None

@@ -25,7 +25,7 @@ _LITERAL = re.compile(r"""(?<=["'])[^\s"'\\{}]*[<\[/|][^\s"'\\{}]{2,}(?=["'])"""
 Render = Callable[[list[Message]], str]
 
 
-class Labels(NamedTuple):
+class CharacterRoles(NamedTuple):
     roles: np.ndarray
     """uint8, one for each character."""
     is_whole: bool
@@ -45,7 +45,7 @@ class RoleFinder:
         literals = sorted(set(_LITERAL.findall(template)), key=lambda literal: (-len(literal), literal))
         self._unmarked = re.compile("(" + "|".join([*map(re.escape, literals), r"""[\s"'\\\x00-\x1f]+"""]) + ")")
 
-    def label(self, messages: list[Message], text: str, render: Render) -> Labels:
+    def label(self, messages: list[Message], text: str, render: Render) -> CharacterRoles:
         """`text` is `render(messages)`."""
         roles = np.full(len(text), TEMPLATE_ROLE, np.uint8)
         for mark in (_mark_all, self._mark_words):
@@ -81,7 +81,7 @@ class RoleFinder:
                 if each.call:
                     calls.setdefault(each.call, []).extend((start, end))
         _label_calls(messages, text, calls, roles)
-        return Labels(roles, is_whole)
+        return CharacterRoles(roles, is_whole)
 
     def _mark_words(self, value: str, mark: str) -> str:
         parts = self._unmarked.split(value)
@@ -100,7 +100,7 @@ class Outline:
         self._slots = list(zip(parts[1::4], map(int, parts[2::4]), parts[3::4], strict=True))
         self._is_whole = {at for _, at, _ in self._slots} == set(range(len(roles)))
 
-    def label(self, messages: list[Message], text: str) -> Labels | None:
+    def label(self, messages: list[Message], text: str) -> CharacterRoles | None:
         """None unless the outline, filled with the contents, is exactly `text`."""
         pieces, roles = [self._between[0]], [TEMPLATE_ROLE]
         for (left, at, right), between in zip(self._slots, self._between[1:], strict=True):
@@ -109,7 +109,7 @@ class Outline:
             roles += [_role(messages[at]), TEMPLATE_ROLE]
         if not self._is_whole or "".join(pieces) != text:
             return None
-        return Labels(np.array(roles, np.uint8).repeat(list(map(len, pieces))), is_whole=True)
+        return CharacterRoles(np.array(roles, np.uint8).repeat(list(map(len, pieces))), is_whole=True)
 
 
 def token_roles(roles: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -15,10 +15,10 @@ from activation_server.tokens.tally import Tally
 
 def segments_per_row(documents: Documents, sequencer: Sequencer) -> int | None:
     """How many sequences to allow for each row, or None if the source cannot be indexed."""
-    widths = documents.widths() if isinstance(documents, IndexedDocuments) else None
-    if widths is None:
+    lengths = documents.length_range() if isinstance(documents, IndexedDocuments) else None
+    if lengths is None:
         return None
-    shortest, longest = widths
+    shortest, longest = lengths
     if longest <= sequencer.seq_len or sequencer.source.truncate:
         return 1
     return -(-longest // sequencer.room) if shortest == longest else None

@@ -7,7 +7,7 @@ import numpy as np
 
 from activation_server.errors import InputError
 from activation_server.randomness import derive_key, permutation
-from activation_server.storage.hub_notes import Note
+from activation_server.storage.notes import Note
 from activation_server.tokens.mixing import furthest_behind
 from activation_server.tokens.sequencer import NO_IDS, Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence

@@ -80,7 +80,7 @@ class SavedTable(IndexedDocuments):
         value = arrow_cell(cell) if self._holds_ids else self._features.decode_column([cell.as_py()], self._name)[0]
         return read_record(value, arrow_record(cells), self._name, self._wanted, f"{self._label}, row {index},")
 
-    def widths(self) -> tuple[int, int] | None:
+    def length_range(self) -> tuple[int, int] | None:
         chunks = [batch[0] for batch in self._batches]
         if not self._holds_ids or not chunks or any(chunk.nulls for chunk in chunks):
             return None

@@ -78,7 +78,7 @@ class Documents(Protocol):
     """Whether `shuffled` gives each document's `corrected` reading."""
 
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
-        """Every document from `start` on, each with the cursor that follows it."""
+        """Every document from `start` on, each with the bookmark that follows it."""
 
 
 def matching_columns(names: Sequence[str], wanted: str | None) -> list[str]:
@@ -202,8 +202,8 @@ class ShardDocuments:
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
         """`start` must be `START`, or follow one of this shard's documents that is not empty."""
         until_turn = self._turn.shard if start == START else self._turn.shards - 1
-        for document, cursor in self._documents.shuffled(key, start):
+        for document, bookmark in self._documents.shuffled(key, start):
             if not until_turn:
-                yield document, cursor
+                yield document, bookmark
             if document.value is not None:  # An empty one takes no turn, so blank lines move nothing to another shard.
                 until_turn = (until_turn - 1) % self._turn.shards

@@ -68,8 +68,8 @@ class HubTable(IndexedDocuments):
     def row(self, index: int) -> Document:
         return self._table.row(index)
 
-    def widths(self) -> tuple[int, int] | None:
-        return self._table.widths()
+    def length_range(self) -> tuple[int, int] | None:
+        return self._table.length_range()
 
 
 def is_saved_dataset(path: Path) -> bool:

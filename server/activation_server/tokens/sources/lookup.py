@@ -13,8 +13,8 @@ from activation_server.errors import InputError, one_line
 from activation_server.storage import revisions
 from activation_server.storage.digests import digest_files, digest_json
 from activation_server.storage.hub_client import HUB
-from activation_server.storage.hub_notes import Note
 from activation_server.storage.local_file import LocalFile
+from activation_server.storage.notes import Note
 from activation_server.tokens.sources import demo, hub, sae_lens
 from activation_server.tokens.sources.documents import Documents
 from activation_server.tokens.sources.files import StreamedFiles

@@ -39,7 +39,7 @@ class IndexedDocuments(ABC):
     @abstractmethod
     def row(self, index: int) -> Document: ...
 
-    def widths(self) -> tuple[int, int] | None:
+    def length_range(self) -> tuple[int, int] | None:
         """The lengths of the shortest and the longest row, if the rows are token ids."""
         return None
 

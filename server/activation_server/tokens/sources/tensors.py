@@ -79,7 +79,7 @@ class Tensors(IndexedDocuments):
         part = bisect.bisect_right(self._firsts, index) - 1
         return self._parts[part].row(index - self._firsts[part])
 
-    def widths(self) -> tuple[int, int]:
+    def length_range(self) -> tuple[int, int]:
         widths = [part.width for part in self._parts] or [0]
         return min(widths), max(widths)
 

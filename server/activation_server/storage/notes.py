@@ -40,7 +40,7 @@ class Note:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path, _checksum(body) + body)
         except OSError as error:
-            logger.warning("state_dir cannot be written (%s), so a restart will need the hub.", one_line(error))
+            logger.warning("state_dir cannot be written (%s), so a restart reads the source again.", one_line(error))
 
 
 def _checksum(body: bytes) -> bytes:
