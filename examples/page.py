@@ -11,8 +11,9 @@ from activation_client import BufferClient, Evaluation
 from crosscoder import Crosscoder
 from validation import Validation
 
-SHOWN_ROLES = ("text", "user", "assistant")
+SHOWN_ROLES = ("text", "template", "user", "assistant")
 BEFORE, AFTER = 24, 8  # Tokens around the highest.
+CHOICE = "Two from each end of the histogram and two from its middle, with their highest validation activations."
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; color: #1c1c1c; }
 table { border-collapse: collapse; } td, th { padding: .2em 1.2em .2em 0; text-align: left; }
@@ -73,6 +74,6 @@ def write_page(path: Path, summary: str, histogram: Path, spliced: Evaluation | 
         f"<h1>Crosscoder</h1><p>{escape(summary)}</p>",
         f"<h2>Spliced into the models</h2>{losses(spliced)}" if spliced else "",
         f'<h2>Decoder norms</h2><img alt="A histogram of relative norms" src="data:image/png;base64,{image}">',
-        "<h2>Latents</h2><p>Each one's highest activations on the validation split.</p>" if latents else "",
+        f"<h2>Latents</h2><p>{CHOICE}</p>" if latents else "",
     ]
     path.write_text("\n".join([*parts, *latents, "</html>"]), encoding="utf-8")

@@ -129,6 +129,7 @@ def finish(model: Crosscoder, buffer: BufferClient, args: argparse.Namespace) ->
         print_contexts(picked, result, server)
         try:
             sections = latent_sections(model, picked, result, server)
+            print("Splicing the crosscoder into the models, which takes a while on a CPU.", file=sys.stderr)
             spliced = server.evaluate(lambda acts: model.decode(model.encode(acts)))
         except (RequestError, ServerError) as error:  # A replay has no models, and a live server may not be whole.
             print(f"The report is not complete. {error}", file=sys.stderr)

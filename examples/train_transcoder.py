@@ -4,7 +4,7 @@ activation-server serve --models openai-community/gpt2 --hook-point 'blocks.*.ml
 """
 
 import argparse
-import json
+import sys
 from pathlib import Path
 
 import torch
@@ -69,11 +69,13 @@ def main() -> None:
             bar.set_postfix(explained_variance=1 - unexplained.item())
 
         if info.config.get("evaluation") and info.validation_rows:
+            tqdm.write("Splicing each block's transcoder into the model.", file=sys.stderr)
             result = buffer.evaluate(
                 lambda acts: torch.cat([acts[:, :n_blocks], model(acts[:, :n_blocks])], dim=1),
+                sequences=8,
                 splice=range(n_blocks, 2 * n_blocks),
             )
-            print("KL with each MLP replaced:", json.dumps(result.kl.tolist()))
+            print("KL with each MLP replaced:", [round(kl, 3) for kl in result.kl.tolist()])
 
     model.cpu().fold(*buffer.normalisation_factor.split(n_blocks))
     args.out.mkdir(parents=True, exist_ok=True)

@@ -89,12 +89,17 @@ def site_numbers(sites: list[int | str], known: Sequence[Site | pb.Site]) -> lis
 
 def check_expected(expect: str | list[str], sites: Sequence[Site], address: str) -> None:
     """Each name is `model:hook`, a model or a hook. One that is not in a list must fit every site."""
+    if expect == list(dict.fromkeys(site.model for site in sites)):  # As in the config's `models`.
+        return
     names = [expect] * len(sites) if isinstance(expect, str) else expect
     found = [f"{site.model}:{site.hook}" for site in sites]
     if len(names) != len(sites) or any(
         name not in (whole, site.model, site.hook) for name, whole, site in zip(names, found, sites, strict=True)
     ):
-        raise RequestError(f"expect is {expect!r}, but {address} gives this client {found}. Check the address.")
+        raise RequestError(
+            f"expect is {expect!r}, but {address} gives this client {found}. If that is the stream that you want, "
+            "copy that list into expect. Otherwise check the address."
+        )
 
 
 def pick_sites(n_sites: int, sites: list[int], argument: str = "sites") -> list[int]:

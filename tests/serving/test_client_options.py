@@ -15,6 +15,7 @@ def test_expect_refuses_other_models_hooks_counts_and_orders_at_every_kind_of_re
 
     for right in (names, pair, HOOK, [Site(model, HOOK) for model in pair]):
         assert connect(address, expect=right).next().shape[1] == 2
+    assert connect(serve(hook_point=[HOOK, "blocks.1.hook_resid_pre"]).address, expect=pair).next().shape[1] == 4
     assert connect(address, sites=1, expect=names[1]).next().ndim == 2
     for wrong in (names[::-1], names[:1], pair[0], "blocks.1.hook_resid_pre", []):
         client = connect(address, expect=wrong)

@@ -102,7 +102,7 @@ def read_token(token: str | None = None) -> str | None:
 class Endpoint:
     def __init__(self, address: str, token: str | None, tls: bool | str | os.PathLike[str]) -> None:
         if not isinstance(address, str) or not address or address.startswith(("http://", "https://", "grpc://")):
-            raise RequestError(f"The address must be HOST:PORT, not {address!r}.")
+            raise RequestError(f"The address must be a string, HOST:PORT, not {address!r}.")
         self.address = str(address)
         token = read_token(token)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         log.warning("The stream ended after %s rows, short of --rows %s.", f"{manifest.rows:,}", max_rows)
     for cause, count in recorder.stream.dropped().items():
         if count:
-            log.info("Left out in this run: %s %s", f"{count:,}", cause)
+            log.info("Left out of the data read so far, which is ahead of the recording: %s %s", f"{count:,}", cause)
     size = format_bytes(sum(file.bytes for file in manifest.train + manifest.validation))
     print(f"recorded {manifest.rows:,} rows in {len(manifest.train):,} files ({size}) to {destination.url}")
 

@@ -17,7 +17,7 @@ from activation_server.commands.settings import config_from
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
 from activation_server.harvest.plan import plan_harvest
-from activation_server.models.checkpoints import resolve_checkpoints
+from activation_server.models.checkpoints import Checkpoint, resolve_checkpoints
 from activation_server.tokens.corpus import open_corpus
 from activation_server.tokens.mixing import shares
 from activation_server.tokens.packing import count_groups
@@ -35,15 +35,18 @@ def run(arguments: argparse.Namespace) -> None:
     # The data may well be checked on a machine without the config's GPUs.
     models = [model.model_copy(update={"device": None}) for model in config.models]
     on_cpu = config.model_copy(update={"models": models, "device": "cpu"})
-    plan_harvest(on_cpu, resolve_checkpoints(on_cpu))
-    report_tokens(config, arguments.out, arguments.min_count, arguments.max_sequences)
+    checkpoints = resolve_checkpoints(on_cpu)
+    plan_harvest(on_cpu, checkpoints)
+    report_tokens(config, arguments.out, arguments.min_count, arguments.max_sequences, checkpoints)
 
 
-def report_tokens(config: Config, out: Path, min_count: int, max_sequences: int | None) -> None:
+def report_tokens(
+    config: Config, out: Path, min_count: int, max_sequences: int | None, checkpoints: list[Checkpoint] | None = None
+) -> None:
     """Reads one epoch, or each shard's first `max_sequences`, and saves how often each id is served."""
     if out.is_dir() or not out.parent.is_dir():  # Found now, and not after hours of reading.
         raise InputError(f"the counts cannot be saved as {str(out)!r}. Name a file in a folder that exists.")
-    vocabulary = load_vocabulary(config, resolve_checkpoints(config))
+    vocabulary = load_vocabulary(config, checkpoints or resolve_checkpoints(config))
     frequencies = np.zeros(vocabulary.size, dtype=np.int64)
     kept = np.zeros((len(config.data), len(ROLES)), dtype=np.int64)
     samples: dict[int, TokenSequence] = {}
