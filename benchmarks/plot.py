@@ -10,7 +10,9 @@ _TITLES = {"rows/s": "Harvest", "GB/s": "Wire"}
 _PEERS = ("SAELens", "whole models", "cut models", "the matmul rate", "plain TCP")
 
 
-def draw(lines: list[str]) -> Figure:
+def draw(text: str) -> Figure:
+    parts = [part for part in text.split("\n## ") if part.startswith(("harvest:", "wire:"))]
+    lines = "\n".join(parts).splitlines()
     rates = [match.groups() for line in lines if (match := _RATE.match(line)) and "eight" not in line]
     panels = {unit: rows for unit in _TITLES if (rows := [rate[:4] for rate in rates if rate[4] == unit])}
     figure = Figure((9, 0.33 * len(rates) + 1.8), layout="constrained")
@@ -27,4 +29,4 @@ def draw(lines: list[str]) -> Figure:
 
 
 if __name__ == "__main__":
-    draw(sys.stdin.read().splitlines()).savefig(sys.argv[1], dpi=100)
+    draw(sys.stdin.read()).savefig(sys.argv[1], dpi=100)
