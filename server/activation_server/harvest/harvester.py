@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import logging
+import math
 
 import numpy as np
 import torch
 
+from activation_client.stream.to_device import HostMemory
 from activation_server.config import Config
 from activation_server.harvest.plan import HarvestPlan, Placement
 from activation_server.harvest.transfer import upload
@@ -28,6 +30,7 @@ class Harvester:
     def __init__(self, config: Config, plan: HarvestPlan) -> None:
         self.plan = plan
         self._config = config
+        self._memory = HostMemory()
         self._sites = [(checkpoint, hook.name) for checkpoint in plan.checkpoints for hook in checkpoint.hooks]
         self._models: dict[int, tuple[CutModel | BridgeModel, torch.device]] = {}
         try:
@@ -85,7 +88,7 @@ class Harvester:
     def _run(self, ids: np.ndarray, lengths: Lengths | None) -> torch.Tensor:
         at_once = max(1, _CPU_TOKENS_AT_ONCE // ids.shape[1]) if self._on_cpu else len(ids)
         layout = self.plan.layout
-        acts = torch.empty(*ids.shape, layout.width, dtype=torch.float32, device=self.plan.device)
+        acts = self._empty(*ids.shape, layout.width)
         for start in range(0, len(ids), at_once):
             part = slice(start, start + at_once)
             outputs = []
@@ -96,6 +99,12 @@ class Harvester:
                 if self._config.center:
                     site.sub_(site.mean(-1, keepdim=True))
         return acts
+
+    def _empty(self, *shape: int) -> torch.Tensor:
+        """With many sites on a CPU, faulting in new pages for each forward batch would be a large part of its time."""
+        if self.plan.device.type == "cpu":
+            return self._memory.allocate(4 * math.prod(shape)).view(torch.float32).view(shape)
+        return torch.empty(shape, dtype=torch.float32, device=self.plan.device)
 
     def _forward(self, checkpoint: Checkpoint, ids: np.ndarray, lengths: Lengths | None) -> list[torch.Tensor]:
         """[rows, length, width] for each of the checkpoint's hooks."""
