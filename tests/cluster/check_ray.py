@@ -192,3 +192,26 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_the_front(serve, expected, 
     with BufferClient(serve(shards=1).address) as lone, pytest.raises(StateMismatchError, match="shards"):
         lone.load_state_dict(client.state_dict())
         lone.next()
+
+
+def test_sequences_and_evaluations_come_from_every_shard_and_through_a_relay(on_cluster, launch, connect, pair):
+    server = on_cluster(evaluation=True).ready()
+    relay = launch("relay", server.address, "--port", 0).ready()
+    losses = []
+
+    for address in (server.address, relay.address):
+        client = connect(address, normalize=False)
+        blocks = list(client.sequences(4, batch_size=1))
+        same = client.evaluate(lambda acts: acts, 6, split="train")
+        zeros = client.evaluate(torch.zeros_like, 6, split="train")
+
+        assert [int(block.sequence) for block in blocks] == [0, 1, 2, 3]
+        for block in blocks:
+            ids = block.token_ids[0, : block.length[0]].tolist()
+            exact = hidden_states(pair[1], [ids], 2)[0]
+            torch.testing.assert_close(block.acts[0, : len(ids), 1], exact, rtol=2**-7, atol=1e-4)
+        torch.testing.assert_close(same.spliced_loss, same.loss, rtol=1e-3, atol=0)
+        torch.testing.assert_close(zeros.spliced_loss, zeros.ablated_loss)
+        assert (same.kl < zeros.kl / 100).all()
+        losses.append(same.loss)
+    assert torch.equal(*losses)
