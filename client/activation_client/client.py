@@ -116,7 +116,7 @@ class BufferClient(Queries):
         arrival, waited = self._wait()
         values, layout = self._activations(arrival)
         acts = values if self._one_site else layout.stack(values)
-        self._advance(arrival, waited)
+        self._advance(arrival, waited, self._state_after(arrival))
         return acts
 
     def next_batch(self) -> Batch:
@@ -124,8 +124,9 @@ class BufferClient(Queries):
         arrival, waited = self._wait()
         labels = to_device(batch_labels(arrival.labels), resolve_device(self._device))
         batch = Batch(self._arranged(*self._activations(arrival)), *labels)
-        batch._with_state(self._state_after(arrival).to_dict())
-        self._advance(arrival, waited)
+        state = self._state_after(arrival)
+        batch._with_state(state.to_dict())
+        self._advance(arrival, waited, state)
         return batch
 
     @property
@@ -285,7 +286,7 @@ class BufferClient(Queries):
             shard_rows=arrival.shard_rows,
         )
 
-    def _advance(self, arrival: Arrival, waited: float) -> None:
+    def _advance(self, arrival: Arrival, waited: float, advanced: State) -> None:
         """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""
         if self._state.position is None and arrival.header.start.row:
             log.warning(
@@ -294,7 +295,6 @@ class BufferClient(Queries):
                 f"{arrival.header.start.row:,}",
             )
         self._subscribe.batch_size = arrival.header.rows
-        advanced = self._state_after(arrival)
         # If Ctrl-C lands in between, there is no prefetcher, and the next call starts one from whichever state is set.
         prefetcher, self._prefetcher = self._prefetcher, None
         assert prefetcher is not None

@@ -20,14 +20,13 @@ from activation_server.harvest.plan import plan_harvest
 from activation_server.models.checkpoints import Checkpoint, resolve_checkpoints
 from activation_server.tokens.corpus import open_corpus
 from activation_server.tokens.mixing import shares
-from activation_server.tokens.packing import count_groups
+from activation_server.tokens.packing import count_groups, sparse_buffer_remedy
 from activation_server.tokens.roles import TEMPLATE_ROLE
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
 from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
 
 _SAMPLE_TOKENS = 64
-_LOW_FILL = 0.5
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -111,8 +110,7 @@ def _print_fill(config: Config, rows: int, sizes: list[int]) -> None:
     mean, unit = rows / max(1, groups), "a packed group" if config.packing else "a sequence"
     most = config.rows_per_sequence
     print(f"\nBuffer\n  {mean / most:.1%} full: {mean:,.1f} of {most:,} rows {unit}")
-    if mean < _LOW_FILL * most:
-        remedy = "Raise buffer_mult" if config.packing else "If sequences are short, set packing = true"
+    if remedy := sparse_buffer_remedy(mean / most, config.packing):
         print(f"  So batches are less well mixed than buffer_mult says. {remedy}.")
 
 

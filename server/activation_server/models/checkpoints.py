@@ -2,10 +2,10 @@
 
 import functools
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from activation_server.config import Config, Model
@@ -31,6 +31,13 @@ class Snapshot:
     def identity(self) -> str:
         """Local files are read whole, because a fine-tune may differ from its base in one token's embedding."""
         return self.content if isinstance(self.content, str) else "files:" + digest_whole_files(self.content)
+
+    def folder(self, *patterns: str) -> Path:
+        """Its subfolder on this machine. From the hub, only the files that match are fetched."""
+        if not self.commit:
+            return Path(self.name, self.subfolder)
+        files = [str(PurePosixPath(self.subfolder, pattern)) for pattern in patterns]
+        return Path(snapshot_download(self.name, revision=self.commit, allow_patterns=files), self.subfolder)
 
 
 @dataclass(frozen=True)

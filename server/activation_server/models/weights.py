@@ -5,11 +5,9 @@ import copy
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
@@ -186,12 +184,10 @@ def _adapter(checkpoint: Checkpoint) -> Iterator[str]:
     adapter = checkpoint.adapter
     assert adapter is not None
     try:
-        root = adapter.name
-        if adapter.commit:  # PEFT's own download loses its way in a subfolder when the hub is offline.
-            files = str(PurePosixPath(adapter.subfolder, "adapter_*"))
-            root = snapshot_download(adapter.name, revision=adapter.commit, allow_patterns=files)
+        # PEFT's own download loses its way in a subfolder when the hub is offline.
+        folder = adapter.folder("adapter_*")
         with unmapped_adapters():
-            yield str(Path(root, adapter.subfolder))
+            yield str(folder)
     except Exception as error:
         raise InputError(f"the adapter of {checkpoint.label!r} cannot be used: {one_line(error)[:500]}") from error
 

@@ -24,7 +24,7 @@ from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.memory_plan import out_of_memory_explained
 from activation_server.stream.rows import Position, PositionError, Rows, check_not_reshuffled
 from activation_server.tokens.corpus import Corpus
-from activation_server.tokens.packing import Group, Packed, Unpacked, kept_tokens
+from activation_server.tokens.packing import Group, Packed, Unpacked, kept_tokens, sparse_buffer_remedy
 from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.vocabulary import Vocabulary
@@ -59,7 +59,6 @@ class Filter:
         return fit
 
 
-_SPARSE_BUFFER = 0.5
 _DEALT_TOKENS = 1 << 14
 _SEEK_GROUPS = 256
 _SEEK_SECONDS = 0.2
@@ -229,8 +228,8 @@ class LiveStream:
             del raw
             done, kept = done + len(groups), kept + move.kept_rows
             progress, density = min(1.0, done / to_fill), kept / done / self._geometry.rows_per_sequence
-            if progress == 1 and density < _SPARSE_BUFFER:
-                self._warn_of_sparse_buffer(density)
+            if progress == 1:
+                self._warn_if_sparse(density)
             yield _Launched(epoch, move.labels, collect, move.kept_rows, progress, progress * density)
         for move in dealer.drain(begin + done, size):
             yield _Launched(epoch, move.labels, slots.exchange(move, None), 0, 1.0, dealer.fill)
@@ -260,10 +259,9 @@ class LiveStream:
             arrival.result()
         return self._groups.count(limit)
 
-    def _warn_of_sparse_buffer(self, density: float) -> None:
-        if not self._has_warned:
+    def _warn_if_sparse(self, density: float) -> None:
+        if not self._has_warned and (remedy := sparse_buffer_remedy(density, self.config.packing)):
             self._has_warned = True
-            remedy = "Raise buffer_mult" if self.config.packing else "If the sequences are short, set packing = true"
             log.warning(
                 "The buffer holds only %.0f%% of its rows, so each batch draws on fewer sequences. %s.",
                 100 * density,

@@ -65,6 +65,13 @@ def kept_tokens(groups: list[Group], padded_length: int) -> KeptTokens:
     return KeptTokens(labels, position + np.array(starts).repeat(counts), own["sequence"], counts, in_group)
 
 
+def sparse_buffer_remedy(fill: float, is_packed: bool) -> str | None:
+    """None if the buffer holds enough of its rows to mix them well."""
+    if fill >= 0.5:
+        return None
+    return "Raise buffer_mult" if is_packed else "If the sequences are short, set packing = true"
+
+
 class Unpacked:
     """Each sequence is a group of its own."""
 

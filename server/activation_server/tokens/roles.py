@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from activation_client.layout import ROLES
+from activation_client.layout import ROLES, UNKNOWN_ROLE
 from activation_server.errors import InputError
 from activation_server.tokens.sources.conversations import Message
 
-TEXT_ROLE, TEMPLATE_ROLE, UNKNOWN_ROLE = map(ROLES.index, ("text", "template", "unknown"))
+TEXT_ROLE, TEMPLATE_ROLE = map(ROLES.index, ("text", "template"))
 _ROLE_OF = {name: ROLES.index(name) for name in ("system", "user", "assistant", "tool")}
 _ROLE_OF |= {"developer": _ROLE_OF["system"], "ipython": _ROLE_OF["tool"], "model": _ROLE_OF["assistant"]}
 _TEXT_KEYS = {"content", "reasoning_content", "reasoning", "thinking", "tool_calls"}

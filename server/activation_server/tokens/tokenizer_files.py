@@ -3,10 +3,8 @@
 import copy
 import json
 import logging
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
-
-from huggingface_hub import snapshot_download
 
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
@@ -40,11 +38,7 @@ def adapted_tokenizer(checkpoint: Checkpoint, base: Any) -> Any:
     if (adapter := checkpoint.adapter) is None:
         return base
     try:
-        root = adapter.name
-        if adapter.commit:
-            patterns = [str(PurePosixPath(adapter.subfolder, pattern)) for pattern in _ADAPTER_FILES]
-            root = snapshot_download(adapter.name, revision=adapter.commit, allow_patterns=patterns)
-        folder = Path(root, adapter.subfolder)
+        folder = adapter.folder(*_ADAPTER_FILES)
         template = _template_in(folder)
     except Exception as error:  # The hub's errors share no base class.
         raise InputError(f"the tokenizer of {checkpoint.label!r} cannot be fetched: {one_line(error)}") from error
