@@ -10,6 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# The optimizer imports this. If a process group exists by then, the module's default arguments keep it alive past
+# destroy_process_group, and gloo's threads may abort the process as it exits.
+import torch.distributed.nn
 from tqdm import tqdm
 
 from activation_client import ActivationError, BufferClient, EndOfStream, RequestError, ServerError, fold_factors

@@ -1,11 +1,7 @@
 import importlib
 import json
-import os
 import re
 import signal
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +9,7 @@ import torch
 
 from activation_client import BufferClient, Site
 from tests.examples.scripts import EXAMPLES, run_script
+from tests.ranks import two_ranks
 from tests.servers import write_config
 from tests.streams import batches, hidden_states
 
@@ -113,16 +110,11 @@ def test_two_ranks_under_torchrun_continue_a_lone_run_and_only_one_logs(serve, t
     whole = train(address, "whole")
     assert train(address, "ranks", KILL_AT_BATCH="12").wait() == -signal.SIGKILL
     succeeds(whole)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     script = [EXAMPLES / "train_crosscoder.py", address, "--out", tmp_path / "ranks", "--device", "cpu", *SIZES]
-    command = [sys.executable, *torchrun, "--log-dir", tmp_path / "logs", "--redirects", 3, *script]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    status = subprocess.run(list(map(str, command)), env=os.environ | loopback).returncode
+    job = two_ranks(*script, torchrun_flags=["--log-dir", tmp_path / "logs", "--redirects", 3])
     first, second = ("".join(log.read_text() for log in tmp_path.glob(f"logs/*/*/{rank}/*.log")) for rank in (0, 1))
 
-    assert status == 0, first + second
+    assert job.returncode == 0, first + second + job.stderr
     torch.testing.assert_close(weights_in(tmp_path / "ranks"), weights_in(tmp_path / "whole"), rtol=1e-3, atol=1e-4)
     for words in ("Training", "step 30:", "After 320 rows", "latent "):
         assert words in first and words not in second

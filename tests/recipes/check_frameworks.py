@@ -1,10 +1,6 @@
 """Lightning and Accelerate, which read ahead and divide batches among ranks. `make recipes` runs this."""
 
 import itertools
-import os
-import socket
-import subprocess
-import sys
 
 import lightning
 import pytest
@@ -12,6 +8,7 @@ import torch
 from accelerate.data_loader import prepare_data_loader
 
 from activation_client import RequestError, StateMismatchError
+from tests.ranks import two_ranks
 from tests.recipes.pages import ROOT, run_code
 from tests.recipes.run_frameworks import QUIET, Witness, lightning_module, with_lightning
 
@@ -33,24 +30,19 @@ def trained_on(folder):
     return torch.cat([torch.load(path) for path in sorted(folder.glob("step-*"))])
 
 
-def two_ranks(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*torchrun, f"--master-port={port}", "-m", "tests.recipes.run_frameworks", *map(str, arguments)]
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=150)
+def run_job(*arguments):
+    return two_ranks(ROOT / "tests/recipes/run_frameworks.py", *arguments, environment={"ACCELERATE_USE_CPU": "true"})
 
 
 @pytest.mark.parametrize("framework", ["lightning", "accelerate"])
 def test_two_ranks_that_are_killed_and_resumed_train_on_every_row_once_and_in_order(
     framework, address, whole, tmp_path
 ):
-    killed = two_ranks(framework, address, tmp_path, 7)
+    killed = run_job(framework, address, tmp_path, 7)
     assert killed.returncode and (tmp_path / "step-0006-rank-1.pt").exists(), killed.stderr
     first_step = (tmp_path / "step-0000-rank-0.pt").stat().st_mtime_ns
 
-    resumed = two_ranks(framework, address, tmp_path)
+    resumed = run_job(framework, address, tmp_path)
 
     assert resumed.returncode == 0, resumed.stderr
     assert (tmp_path / "step-0000-rank-0.pt").stat().st_mtime_ns == first_step
@@ -65,14 +57,14 @@ def test_lightnings_short_epochs_lose_no_row(address, whole, tmp_path):
 
 
 def test_a_ranks_loader_is_refused_by_way_of_prepare(address, tmp_path):
-    result = two_ranks("prepared-loader", address, tmp_path)
+    result = run_job("prepared-loader", address, tmp_path)
 
     assert result.returncode and "Leave the loader out of accelerator.prepare" in result.stderr
     assert not list(tmp_path.glob("step-*"))
 
 
 def test_ranks_that_all_read_the_same_rows_are_warned(address, tmp_path):
-    result = two_ranks("without-ranks", address, tmp_path)
+    result = run_job("without-ranks", address, tmp_path)
 
     assert result.returncode == 0
     assert result.stderr.count("gets the same rows as another rank") == 1

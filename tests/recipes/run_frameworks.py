@@ -1,11 +1,13 @@
 """One rank of a Lightning or Accelerate job: `CASE ADDRESS FOLDER [KILL_AT_STEP]`. Each step's rows go to a file."""
 
+import gc
 import os
 import signal
 import sys
 from pathlib import Path
 
 import torch
+import torch.distributed.nn  # Before there is a process group, which it would keep alive.
 
 from activation_client import BufferClient
 from tests.recipes.pages import run_code
@@ -88,3 +90,5 @@ CASES = {
 if __name__ == "__main__":
     case, address, folder, *kill_at = sys.argv[1:]
     CASES[case](address, Witness(Path(folder), *kill_at))
+    gc.collect()  # The wrapped model refers to the process group.
+    torch.distributed.destroy_process_group()

@@ -1,11 +1,7 @@
 """Several trainers on one server, and the options that shape what each gets."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -13,6 +9,7 @@ import pytest
 import torch
 
 from activation_client import BufferClient, EndOfStream, RequestError
+from tests.ranks import two_ranks
 from tests.servers import eventually
 from tests.serving.calls import status, trainer
 from tests.serving.numbered import numbers, values
@@ -135,17 +132,9 @@ def test_two_ranks_get_three_disjoint_batches_each_of_seven_however_late_one_com
     assert late == [*range(8, 16), *range(24, 32), *range(40, 48)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_a_torchrun_job_reads_the_stream_in_order_and_its_state_loads_under_three_ranks(endless, connect, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    subprocess.run(
-        [sys.executable, *torchrun, "-m", "tests.serving.trainers", endless.address, tmp_path],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        cwd=Path(__file__).parents[2],
-        check=True,
-    )
+    job = two_ranks(Path(__file__).with_name("trainers.py"), endless.address, tmp_path)
+    assert job.returncode == 0, job.stderr
     states = [json.loads((tmp_path / f"state-{rank}.json").read_text()) for rank in (0, 1)]
     ranks = [connect(endless.address, rank=rank, world_size=3, batch_size=5) for rank in range(3)]
     for client in ranks:

@@ -1,4 +1,4 @@
-"""Trainers that run in processes of their own. `python -m tests.serving.trainers` is one rank under torchrun."""
+"""Trainers that run in processes of their own. As a script, this is one rank under torchrun."""
 
 import json
 import os
