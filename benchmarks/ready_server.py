@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from activation_client.layout import LABELS, RowLayout, to_bits
+from activation_client.core.layout import LABELS, RowLayout, to_bits
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
 from activation_server.recording.writer import Writer

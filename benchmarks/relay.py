@@ -20,8 +20,8 @@ import numpy as np
 import torch
 
 from activation_client import BufferClient
-from activation_client.layout import BITS, LABELS
-from activation_client.state import State
+from activation_client.core.layout import BITS, LABELS
+from activation_client.core.state import State
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.rpc.access import Access
 from activation_server.rpc.messages import identity_of

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from activation_server.config import Config
 from activation_server.models.checkpoints import resolve_checkpoints
+from activation_server.sources.demo import PythonTexts, demo_sources
 from activation_server.tokens.corpus import open_corpus
-from activation_server.tokens.sources.demo import PythonTexts, demo_sources
 from activation_server.tokens.vocabulary import load_vocabulary
 from benchmarks.measure import Samples, line, verdict
 

@@ -16,6 +16,7 @@ import pytest
 
 from activation_client import BufferClient
 from tests import tiny
+from tests.numbered import Numbered, serve_numbered
 from tests.servers import Process, write_config
 
 hypothesis.settings.register_profile(
@@ -94,6 +95,20 @@ def spawn(tmp_path):
     yield spawn
     for process in processes:
         process.kill()
+
+
+@pytest.fixture
+def numbered(spawn):
+    """Starts a server of `Numbered(**fields)`. It does not wait for it."""
+    return lambda **fields: spawn(serve_numbered, Numbered(**fields))
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """One server of `Numbered()` for a whole module."""
+    server = Process(tmp_path_factory.mktemp("endless") / "server", Numbered(max_passes=4), target=serve_numbered)
+    yield server.ready()
+    server.kill()
 
 
 @pytest.fixture

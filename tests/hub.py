@@ -15,8 +15,8 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 
+from activation_server.sources import files
 from activation_server.tokens import mixing, read_ahead
-from activation_server.tokens.sources import files
 
 DROP, CUT = "drop", "cut"
 """Faults besides a status: close the connection with no answer, or halfway through the body."""

@@ -32,8 +32,8 @@ from activation_client import BufferClient
 from activation_client.stream import carriers
 from tests import tiny
 from tests.hub import CUT, DROP, Hub, parquet, run_reading_little_ahead
+from tests.proxy import Proxy
 from tests.servers import Process, eventually, write_config
-from tests.serving.proxy import Proxy
 
 BATCH_SIZES = [256, 64, 100, 128, 333, 500, 777, 1024]
 STALL_TIMEOUT = 1.0

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from activation_client import EndOfStream
-from activation_client.layout import from_bits
+from activation_client.core.layout import from_bits
 from activation_server.config.loading import validate
 from activation_server.stream.live_setup import set_up_live
 from activation_server.stream.rows import BEGINNING

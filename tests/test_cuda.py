@@ -11,7 +11,7 @@ from activation_server.errors import InputError
 from activation_server.models.aliases import LAYOUTS
 from activation_server.stream.rows import BEGINNING, Position
 from tests import tiny
-from tests.harvest.harvesting import harvester_for, random_ids
+from tests.models.harvesting import harvester_for, random_ids
 from tests.streams import batches, hidden_states, read_rows, rows_of, stream_of
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"), pytest.mark.timeout(400)]

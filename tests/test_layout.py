@@ -11,8 +11,8 @@ from activation_server.config import Config, Model, Source
 
 ROOT = Path(__file__).parents[1]
 STAGES = [
-    *("config", "storage", "models", "tokens", "harvest", "buffer", "stream"),
-    *("recording", "prompts", "sharing", "rpc", "cluster", "commands"),
+    *("config", "storage", "models", "sources", "tokens", "harvest", "buffer", "stream"),
+    *("recording", "queries", "sharing", "rpc", "cluster", "commands"),
 ]
 
 
@@ -35,7 +35,7 @@ def test_a_stage_imports_only_earlier_stages_and_its_own_libraries(stage):
         "ray": ["cluster"],
         "transformer_lens": ["models"],
         "peft": ["models"],
-        "datasets": ["tokens"],
+        "datasets": ["sources"],
     }
 
     assert not {".".join(name.split(".")[:2]) for name in imported} & later

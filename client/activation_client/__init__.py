@@ -2,14 +2,13 @@
 
 from activation_client.batch import Batch
 from activation_client.client import BufferClient
-from activation_client.disk.prompt_cache import (
+from activation_client.core.prompt_cache import (
     ActivationsMismatchError,
     ActivationsMissingError,
     GetActivationsError,
     load_activations,
 )
-from activation_client.disk.recording import Recording
-from activation_client.disk.recording_format import RecordingError
+from activation_client.core.recording_format import RecordingError
 from activation_client.errors import (
     ActivationError,
     AuthenticationError,
@@ -19,11 +18,12 @@ from activation_client.errors import (
     StateMismatchError,
     StreamTimeoutError,
 )
-from activation_client.evaluation import Evaluation
 from activation_client.folding import fold_factors
 from activation_client.info import Info, Site
-from activation_client.lookups import PromptActivations, TracedSequence
-from activation_client.sequences import SequenceBatch
+from activation_client.queries.evaluation import Evaluation
+from activation_client.queries.prompts import PromptActivations, TracedSequence
+from activation_client.queries.whole_sequences import SequenceBatch
+from activation_client.recording import Recording
 
 __all__ = [
     "ActivationError",

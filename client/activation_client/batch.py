@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from activation_client.layout import SiteActs, equal_widths_only
+from activation_client.core.layout import SiteActs, equal_widths_only
 
 
 class _WithState:

@@ -15,12 +15,12 @@ import torch
 
 from activation_client import wrappers
 from activation_client.batch import Batch
+from activation_client.core.layout import ELEMENT, RowLayout, batch_labels
+from activation_client.core.state import State
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, Site, check_expected, describe, pick_sites, site_numbers
-from activation_client.layout import ELEMENT, RowLayout, batch_labels
 from activation_client.options import expected_names, site_list, subscription, whole_number
-from activation_client.queries import Queries
-from activation_client.state import State
+from activation_client.queries.asking import Queries
 from activation_client.stream import carriers, forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
 from activation_client.stream.prefetch import Prefetcher

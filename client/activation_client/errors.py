@@ -1,4 +1,4 @@
-"""The client's errors. Those of recordings and prompt caches are in `disk/`."""
+"""The client's errors. Those of recordings and prompt caches are in `core/`."""
 
 
 class ActivationError(Exception):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from activation_client.core.layout import ROLES, RowLayout, equal_widths_only
 from activation_client.errors import RequestError
-from activation_client.layout import ROLES, RowLayout, equal_widths_only
 from activation_client.v1 import activations_pb2 as pb
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
-from activation_client.disk.recording_format import Manifest
+from activation_client.core.recording_format import Manifest
 from activation_server.config import Config
-from activation_server.prompts.prompter import Prompter
+from activation_server.queries.prompter import Prompter
 from activation_server.recording.destination import Destination
 from activation_server.recording.live_recording import LiveRecording
 from activation_server.recording.recorder import estimate_epoch_rows, with_recorded_factors

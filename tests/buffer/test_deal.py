@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from activation_client.layout import UNKNOWN_ROLE
+from activation_client.core.layout import UNKNOWN_ROLE
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.randomness import derive_key, draw, order_within, permutation, permuted, permuted_from
 from activation_server.tokens.packing import Group

@@ -12,9 +12,9 @@ from benchmarks.isolation import is_isolated
 from tests.cluster.nodes import Cluster, descendants, is_alive, kill_all, listener
 from tests.cluster.support import expected_rows, ragged
 from tests.recording.support import ROW_BYTES, contents, manifest_of
+from tests.rpc.calls import status
+from tests.rpc.test_access import TOKEN, write_certificate
 from tests.servers import eventually, write_config
-from tests.serving.calls import status
-from tests.serving.test_access import TOKEN, write_certificate
 from tests.streams import batches, hidden_states, rows_of
 
 pytestmark = pytest.mark.timeout(400)

@@ -17,7 +17,7 @@ from activation_server.rpc.methods import LOOKUPS
 from activation_server.rpc.requests import Refusal
 from activation_server.rpc.server import serve
 from activation_server.stream.one_shard import OneShard
-from tests.serving.numbered import PAGE_ROWS, Numbered, values
+from tests.numbered import PAGE_ROWS, Numbered, values
 
 
 @dataclasses.dataclass(frozen=True)

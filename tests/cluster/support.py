@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from activation_client.layout import LABELS
+from activation_client.core.layout import LABELS
 from activation_server.config.loading import validate
 from activation_server.stream.live_setup import set_up_live
 from activation_server.stream.one_shard import OneShard

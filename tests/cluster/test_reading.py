@@ -11,10 +11,10 @@ from activation_client import EndOfStream, RequestError, ServerError, StateMisma
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.cluster.front import merge_statuses
 from tests.cluster.numbered import NumberedShard, in_order, serve_front
+from tests.numbered import numbers, serve_numbered, values
+from tests.proxy import Proxy
+from tests.rpc import calls
 from tests.servers import eventually
-from tests.serving import calls
-from tests.serving.numbered import numbers, serve_numbered, values
-from tests.serving.proxy import Proxy
 from tests.streams import batches
 
 UNEVEN = (333, 47, 210)

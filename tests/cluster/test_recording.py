@@ -16,8 +16,8 @@ from activation_server.rpc.service import StreamService
 from tests.cluster.numbered import ListedSupervisor
 from tests.cluster.support import expected_rows, merged, ragged, shares_of
 from tests.recording.support import ROW_BYTES, read_plainly
+from tests.rpc.calls import status
 from tests.servers import eventually
-from tests.serving.calls import status
 from tests.streams import batches, rows_of
 
 

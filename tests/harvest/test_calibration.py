@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from activation_client.layout import RowLayout
+from activation_client.core.layout import RowLayout
 from activation_server.errors import InputError
 from activation_server.harvest.calibration import Calibration, estimate
 from activation_server.harvest.saved_calibration import load_or_estimate

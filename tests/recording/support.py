@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from activation_client.layout import LABELS, RowLayout, to_bits
+from activation_client.core.layout import LABELS, RowLayout, to_bits
 from activation_server.commands import record as record_command
 from activation_server.commands.parser import build_parser
 from activation_server.recording.destination import Destination

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from activation_client import Recording, RecordingError, RequestError, Site
-from activation_client.disk.recording_format import checksum
+from activation_client.core.recording_format import checksum
 from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
 from tests.recording.support import Counting, contents, edit_manifest, flip_bit, read_plainly, record_stream

@@ -5,9 +5,9 @@ import pytest
 
 from activation_server.config import Config
 from activation_server.models.checkpoints import resolve_checkpoints
+from activation_server.sources import files
 from activation_server.tokens import mixing, read_ahead
 from activation_server.tokens.corpus import open_corpus
-from activation_server.tokens.sources import files
 from activation_server.tokens.vocabulary import load_vocabulary
 from tests import tiny
 from tests.tokens.helpers import TEMPLATE, save_weightless

@@ -11,7 +11,7 @@ import torch
 
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
-from activation_server.tokens.sources.tensor_files import TensorReader
+from activation_server.sources.tensor_files import TensorReader
 from activation_server.tokens.token_rows import TokenRows
 from tests.tiny import BOS
 from tests.tokens.helpers import other_tokenizer, plain, rows, sae_lens_json, save_weightless, served, write_npy

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from activation_client.layout import ROLES
+from activation_client.core.layout import ROLES
 from activation_server.commands.parser import build_parser
 from activation_server.commands.tokens import report_tokens, run
 from activation_server.config import Config, Model

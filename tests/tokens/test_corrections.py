@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from activation_server.config import Model
+from activation_server.sources.files import StreamedFiles
 from activation_server.stream.fingerprint import as_json, differences
 from activation_server.tokens import corrections
 from activation_server.tokens.roles import ROLES
-from activation_server.tokens.sources.files import StreamedFiles
 from tests.tiny import BOS, EOS
 from tests.tokens.helpers import everything, ids_of, plain, rows, write_jsonl, write_npy
 from tests.tokens.release_cases import CASES, FOLDER, TALK, path_of, save_models

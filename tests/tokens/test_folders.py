@@ -7,8 +7,8 @@ import pytest
 
 from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.tokens.sources.documents import START
-from activation_server.tokens.sources.lookup import open_source
+from activation_server.sources.documents import START
+from activation_server.sources.find import open_source
 
 TEXT = {"format": "text"}
 # Each folder's files, its keys, and the files that are read today; None if it must be asked.

@@ -6,8 +6,8 @@ import zstandard
 
 from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.tokens.sources.documents import START
-from activation_server.tokens.sources.lookup import open_source
+from activation_server.sources.documents import START
+from activation_server.sources.find import open_source
 from tests.hub import Hub, parquet
 from tests.tokens.helpers import numbered, other_tokenizer, sae_lens_json, save_weightless, served, tokens_of
 

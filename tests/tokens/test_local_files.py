@@ -17,11 +17,11 @@ import torch
 from activation_client import ServerError
 from activation_server.config import Source
 from activation_server.errors import InputError
+from activation_server.sources import find, tensors
+from activation_server.sources.documents import MAX_CHARACTERS
+from activation_server.sources.find import open_source
 from activation_server.storage import local_file
 from activation_server.storage.local_file import LocalFile
-from activation_server.tokens.sources import lookup, tensors
-from activation_server.tokens.sources.documents import MAX_CHARACTERS
-from activation_server.tokens.sources.lookup import open_source
 from tests import tiny
 from tests.streams import batches
 from tests.tokens.helpers import ids_of, plain, rows, write_jsonl, write_npy
@@ -71,7 +71,7 @@ def test_a_changed_file_gives_no_foreign_row_and_the_true_stream_once_put_back(
     (tmp_path / "other").mkdir()
     file, foreign = write(tmp_path / name, "abcdefgh"), write(tmp_path / "other" / name, "ABCDEFGH").read_bytes()
     content = file.read_bytes()
-    monkeypatch.setattr(lookup, "_HASHED_BYTES", len(content) * (change == "rewritten"))
+    monkeypatch.setattr(find, "_HASHED_BYTES", len(content) * (change == "rewritten"))
     corpus = corpus_of(str(tmp_path / name))
     seen = [corpus.train.get(0).ids.tolist()]
 

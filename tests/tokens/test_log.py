@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from activation_server.errors import InputError
-from activation_server.tokens.sources.formats import DataFile
+from activation_server.sources.formats import DataFile
 from activation_server.tokens.vocabulary import Vocabulary
 from tests.tiny import BOS
 from tests.tokens.helpers import everything, numbered, plain, write_npy, write_texts

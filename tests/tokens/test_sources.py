@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from activation_server.errors import InputError
-from activation_server.tokens.sources import lookup
+from activation_server.sources import find
 from tests.tiny import BOS, EOS
 from tests.tokens.helpers import ids_of, numbered, plain, rows, served, tokens_of, write_npy, write_texts
 
@@ -167,7 +167,7 @@ def test_the_fingerprint_names_what_changed(tmp_path, base, chat, corpus_of):
 
 
 def test_a_change_to_any_shard_of_a_large_corpus_is_noticed(tmp_path, corpus_of, monkeypatch):
-    monkeypatch.setattr(lookup, "_WHOLLY_DIGESTED_BYTES", 0)
+    monkeypatch.setattr(find, "_WHOLLY_DIGESTED_BYTES", 0)
     for shard in range(9):
         write_npy(tmp_path / f"{shard}.npy", [[BOS, 5]])
     contents = set()

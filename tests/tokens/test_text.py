@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 from activation_server.errors import InputError
-from activation_server.tokens.sources.demo import demo_sources
+from activation_server.sources.demo import demo_sources
 from tests.tiny import BOS, EOS, byte_tokenizer
 from tests.tokens.helpers import (
     ids_of,

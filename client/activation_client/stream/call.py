@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from activation_client import wire
+from activation_client.core import wire
 from activation_client.errors import ServerError
 from activation_client.stream import carriers, forks
 from activation_client.stream.endpoint import Endpoint, log

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from activation_client import wire
+from activation_client.core import wire
 from activation_client.stream.endpoint import log
 from activation_client.v1 import activations_pb2 as pb
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from activation_client import wire
+from activation_client.core import wire
 from activation_client.errors import (
     AuthenticationError,
     RequestError,

@@ -2,8 +2,8 @@
 
 import time
 
+from activation_client.core.layout import read_labels
 from activation_client.errors import EndOfStream
-from activation_client.layout import read_labels
 from activation_client.stream.call import Call
 from activation_client.stream.to_device import Arrival, BatchMemory
 from activation_client.v1 import activations_pb2 as pb

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from activation_client.core.layout import LABELS, RowLayout, read_labels
 from activation_client.errors import EndOfStream, RequestError, ServerError
-from activation_client.layout import LABELS, RowLayout, read_labels
 from activation_client.stream.call import Call, choose_carriers
 from activation_client.stream.endpoint import POLL_SECONDS
 from activation_client.stream.shard_order import ShardOrder, Span, place_of

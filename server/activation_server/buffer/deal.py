@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from activation_client.layout import LABELS
+from activation_client.core.layout import LABELS
 from activation_server.buffer.page_index import PageIndex
 from activation_server.randomness import derive_key, draw, order_within
 from activation_server.tokens.packing import Group, kept_tokens

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from activation_client.layout import BITS, ELEMENT, from_bits, to_bits
+from activation_client.core.layout import BITS, ELEMENT, from_bits, to_bits
 from activation_server.buffer.deal import Move
 from activation_server.harvest.transfer import download, upload
 

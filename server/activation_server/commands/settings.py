@@ -64,7 +64,7 @@ def config_from(arguments: argparse.Namespace) -> Config:
 
 
 def demo_config(keys: dict[str, Any]) -> Config:
-    from activation_server.tokens.sources.demo import demo_sources
+    from activation_server.sources.demo import demo_sources
 
     return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | keys)
 

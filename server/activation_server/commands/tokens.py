@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from activation_client.layout import ROLES
+from activation_client.core.layout import ROLES
 from activation_server.commands.settings import config_from
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line

@@ -4,8 +4,8 @@ import argparse
 
 from tqdm import tqdm
 
-from activation_client.disk.recording_folder import Folder
-from activation_client.disk.recording_format import RecordingError
+from activation_client.core.recording_folder import Folder
+from activation_client.core.recording_format import RecordingError
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from activation_client.layout import RowLayout
+from activation_client.core.layout import RowLayout
 from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.harvest.harvester import Harvester

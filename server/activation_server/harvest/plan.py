@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from activation_client.layout import RowLayout
+from activation_client.core.layout import RowLayout
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
 from activation_server.models.bridge import bridge_weight_bytes, bridge_widths

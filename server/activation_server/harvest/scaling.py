@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from activation_client.layout import ELEMENT, RowLayout
+from activation_client.core.layout import ELEMENT, RowLayout
 
 # A row's mark. `NON_FINITE + site` names the first site at which it is not finite.
 FIT, OUTLIER, NON_FINITE = 0, 1, 2

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from activation_client.disk.recording_folder import Folder
-from activation_client.disk.recording_format import MANIFEST, Content, FileEntry, Manifest
+from activation_client.core.recording_folder import Folder
+from activation_client.core.recording_format import MANIFEST, Content, FileEntry, Manifest
 from activation_server.errors import InputError
 from activation_server.storage import outages
 from activation_server.storage.atomic_write import write_atomically

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 
-from activation_client.disk.recording_folder import Folder
-from activation_client.disk.recording_format import Content, FileEntry, Manifest, RecordingError
+from activation_client.core.recording_folder import Folder
+from activation_client.core.recording_format import Content, FileEntry, Manifest, RecordingError
 from activation_server.errors import InputError
 from activation_server.stream.interface import Step, Trace
 from activation_server.stream.rows import BEGINNING, Position, PositionError, Rows

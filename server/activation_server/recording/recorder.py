@@ -6,8 +6,8 @@ import logging
 import numpy as np
 from tqdm import tqdm
 
-from activation_client.disk.recording_format import Manifest
-from activation_client.layout import LABELS
+from activation_client.core.layout import LABELS
+from activation_client.core.recording_format import Manifest
 from activation_server.config import Config
 from activation_server.recording.writer import Writer
 from activation_server.stream.interface import Stream

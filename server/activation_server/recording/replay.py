@@ -13,8 +13,8 @@ from typing import Literal
 
 import numpy as np
 
-from activation_client.disk.recording_format import RecordingError
-from activation_client.layout import BITS, FIRST_VALIDATION_ID, LABELS
+from activation_client.core.layout import BITS, FIRST_VALIDATION_ID, LABELS
+from activation_client.core.recording_format import RecordingError
 from activation_server.errors import InputError
 from activation_server.randomness import derive_key, permutation
 from activation_server.recording.destination import RemoteFolder

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from activation_client.disk.recording_format import (
+from activation_client.core.layout import FIRST_VALIDATION_ID, ROLES, UNKNOWN_LABELS
+from activation_client.core.recording_format import (
     FORMAT,
     KIND,
     MANIFEST,
@@ -21,7 +22,6 @@ from activation_client.disk.recording_format import (
     checksum,
     file_name,
 )
-from activation_client.layout import FIRST_VALIDATION_ID, ROLES, UNKNOWN_LABELS
 from activation_server.errors import InputError
 from activation_server.models.hooks import Hook
 from activation_server.recording.destination import Destination

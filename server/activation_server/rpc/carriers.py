@@ -15,7 +15,7 @@ from typing import Protocol
 import grpc
 import numpy as np
 
-from activation_client import wire
+from activation_client.core import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.rpc.data_port import SECRET_BYTES, DataPort
 from activation_server.rpc.requests import MAX_CREDIT, Refusal

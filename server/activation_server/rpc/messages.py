@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 
-from activation_client.layout import ROLES, RowLayout
+from activation_client.core.layout import ROLES, RowLayout
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.stream.fingerprint import as_json
 from activation_server.stream.interface import Description

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from activation_client import wire
+from activation_client.core import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, printable
 from activation_server.rpc.requests import MAX_LOOKUP_BYTES, MAX_TRAINERS, SUBSCRIBE_SECONDS, Refusal, parse

@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 
 from activation_client import ActivationError, EndOfStream, ServerError
-from activation_client.layout import BITS
+from activation_client.core.layout import BITS
 from activation_client.options import subscription
 from activation_client.stream.carriers import HAS_DIRECT, HAS_RINGS
 from activation_client.stream.prefetch import Prefetcher

@@ -12,7 +12,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from activation_client import wire
+from activation_client.core import wire
 from activation_server.errors import explain
 from activation_server.rpc.access import Access, TokenCheck, bind
 from activation_server.rpc.data_port import DataPort

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.prompts.prompter import Prompter
+from activation_server.queries.prompter import Prompter
 from activation_server.rpc.carriers import into_messages
 from activation_server.rpc.data_port import DataPort
-from activation_server.rpc.lookups import Lookups
 from activation_server.rpc.messages import info_of
 from activation_server.rpc.methods import LOOKUPS, NoRoom, Service
+from activation_server.rpc.queries import Lookups
 from activation_server.rpc.requests import (
     Refusal,
     Subscription,

@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from activation_client.layout import LABELS, RowLayout, write_labels
+from activation_client.core.layout import LABELS, RowLayout, write_labels
 from activation_client.stream.carriers import HAS_RINGS
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import grpc
 
 from activation_client import ActivationError, StateMismatchError
-from activation_client.layout import shard_of
+from activation_client.core.layout import shard_of
 from activation_client.stream.call import Disconnected
 from activation_client.stream.endpoint import RETRY_SECONDS, Endpoint
 from activation_client.stream.prefetch import Connection, Prefetcher

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from activation_client.layout import RowLayout
+from activation_client.core.layout import RowLayout
 from activation_server.stream.rows import Position, Rows
 
 Report = Callable[[str], None]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from activation_client.layout import ELEMENT, FIRST_VALIDATION_ID, LABELS, to_bits
+from activation_client.core.layout import ELEMENT, FIRST_VALIDATION_ID, LABELS, to_bits
 from activation_server.buffer.deal import Dealer, Geometry, Move
 from activation_server.buffer.slots import BufferPool, Slots
 from activation_server.config import Config

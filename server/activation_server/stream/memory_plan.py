@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from activation_client.layout import LABELS
+from activation_client.core.layout import LABELS
 from activation_server import host_memory
 from activation_server.buffer.deal import Geometry
 from activation_server.config import Config

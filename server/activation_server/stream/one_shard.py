@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Generator
 from dataclasses import replace
 
-from activation_client.layout import FIRST_VALIDATION_ID
+from activation_client.core.layout import FIRST_VALIDATION_ID
 from activation_server.stream.interface import Step, Stream, Trace
 from activation_server.stream.rows import Position, PositionError, Rows
 

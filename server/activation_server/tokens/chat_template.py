@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from activation_server.errors import InputError, one_line
+from activation_server.sources.conversations import Conversation, Message
 from activation_server.storage.digests import digest_json
 from activation_server.tokens.roles import Outline, RoleFinder
-from activation_server.tokens.sources.conversations import Conversation, Message
 
 # Some templates write the time, which would change the stream overnight. This macro shadows their clock with Llama 3's
 # own default date. (transformers does not let a function through as a template variable.)

@@ -11,6 +11,11 @@ from typing import Any
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
+from activation_server.sources.documents import Documents, ShardDocuments, Turn
+from activation_server.sources.find import open_remembering
+from activation_server.sources.hub import HubFiles
+from activation_server.sources.tables import IndexedDocuments
+from activation_server.sources.tensors import Tensors
 from activation_server.storage import outages
 from activation_server.storage.digests import digest_json
 from activation_server.storage.hub_client import HUB
@@ -20,11 +25,6 @@ from activation_server.tokens.mixing import Mixer, SourceReader, order_key, shar
 from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.sequencer import SOLE_ROLES, Sequencer
 from activation_server.tokens.sequences import Sequences
-from activation_server.tokens.sources.documents import Documents, ShardDocuments, Turn
-from activation_server.tokens.sources.hub import HubFiles
-from activation_server.tokens.sources.lookup import open_remembering
-from activation_server.tokens.sources.tables import IndexedDocuments
-from activation_server.tokens.sources.tensors import Tensors
 from activation_server.tokens.token_log import TokenLog
 from activation_server.tokens.token_rows import TokenRows, segments_per_row
 from activation_server.tokens.validation import HeldOut, hold_out, hold_out_once, interleave

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
+from activation_server.sources.documents import START, Document, Documents
+from activation_server.sources.files import StreamedFiles
 from activation_server.storage import outages
 from activation_server.storage.notes import Note
 from activation_server.tokens.sequencer import Sequencer
-from activation_server.tokens.sources.documents import START, Document, Documents
-from activation_server.tokens.sources.files import StreamedFiles
 from activation_server.tokens.vocabulary import Vocabulary
 
 # How much of a source is looked at. Changing either bound changes which sources are corrected.

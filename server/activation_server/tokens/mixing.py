@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from activation_server.randomness import derive_key, permutation
+from activation_server.sources.documents import START, Bookmark, Document, Documents
+from activation_server.sources.formats import NO_COLUMN
 from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
-from activation_server.tokens.sources.documents import START, Bookmark, Document, Documents
-from activation_server.tokens.sources.formats import NO_COLUMN
 from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
 
 logger = logging.getLogger(__name__)

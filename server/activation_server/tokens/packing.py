@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from activation_client.layout import LABELS, UNKNOWN_ROLE
+from activation_client.core.layout import LABELS, UNKNOWN_ROLE
 from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.token_rows import TokenRows

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from activation_client.layout import ROLES, UNKNOWN_ROLE
+from activation_client.core.layout import ROLES, UNKNOWN_ROLE
 from activation_server.errors import InputError
-from activation_server.tokens.sources.conversations import Message
+from activation_server.sources.conversations import Message
 
 TEXT_ROLE, TEMPLATE_ROLE = map(ROLES.index, ("text", "template"))
 _ROLE_OF = {name: ROLES.index(name) for name in ("system", "user", "assistant", "tool")}

@@ -9,10 +9,10 @@ import numpy as np
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
+from activation_server.sources.documents import ATTENTION_COLUMN, MAX_CHARACTERS, Document, Kind, too_long
 from activation_server.tokens.chat_template import Rendering
 from activation_server.tokens.roles import ROLES, TEMPLATE_ROLE, TEXT_ROLE, UNKNOWN_ROLE
 from activation_server.tokens.sequences import TokenSequence
-from activation_server.tokens.sources.documents import ATTENTION_COLUMN, MAX_CHARACTERS, Document, Kind, too_long
 from activation_server.tokens.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)

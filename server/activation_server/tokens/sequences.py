@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from activation_client.layout import ROLES
+from activation_client.core.layout import ROLES
 
 
 @dataclass(frozen=True)

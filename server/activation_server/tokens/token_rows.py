@@ -6,10 +6,10 @@ from collections import Counter
 import numpy as np
 
 from activation_server.randomness import derive_key
+from activation_server.sources.documents import Documents, Turn
+from activation_server.sources.tables import IndexedDocuments, Order
 from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
-from activation_server.tokens.sources.documents import Documents, Turn
-from activation_server.tokens.sources.tables import IndexedDocuments, Order
 from activation_server.tokens.tally import Tally
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from activation_server.errors import InputError
 from activation_server.randomness import derive_key, permutation
+from activation_server.sources.documents import START, Documents
 from activation_server.storage.notes import Note
 from activation_server.tokens.mixing import furthest_behind
 from activation_server.tokens.sequencer import NO_IDS, Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
-from activation_server.tokens.sources.documents import START, Documents
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import numpy as np
 from activation_server.config import Config, Source
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
+from activation_server.sources.conversations import Conversation
 from activation_server.storage.digests import digest_json
 from activation_server.tokens.chat_template import ChatTemplate, Rendering
 from activation_server.tokens.roles import token_roles
-from activation_server.tokens.sources.conversations import Conversation
 from activation_server.tokens.tokenizer_files import (
     adapted_tokenizer,
     difference,

@@ -1,1 +1,0 @@
-"""Reads recordings and prompt caches, with no server."""

@@ -1,0 +1,1 @@
+"""What a client can ask beside the stream: prompts, whole sequences and evaluations."""

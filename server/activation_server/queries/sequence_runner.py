@@ -1,0 +1,123 @@
+"""Runs the data's own sequences, whole and in order: for their activations, or with others spliced in."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from activation_client.core.layout import FIRST_VALIDATION_ID, shard_of, to_bits
+from activation_server.errors import InputError
+from activation_server.harvest.losses import Splice, score
+from activation_server.harvest.scaling import FIT
+from activation_server.harvest.transfer import download
+from activation_server.stream.live import LiveStream, NotReadYet
+from activation_server.tokens.sequences import TokenSequence
+
+RunOnModels = Callable[[Callable[[], Any]], Any]
+"""Runs a job on the models' thread, so that the harvest waits only for that job."""
+
+_SCORED_TOKENS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Harvested:
+    id: int
+    sequence: TokenSequence
+    served: np.ndarray
+    values: np.ndarray
+    """BITS [positions, width], scaled."""
+
+
+class SequenceRunner:
+    def __init__(self, live: LiveStream, shard: int) -> None:
+        self._config, self._live, self._shard = live.config, live, shard
+        self._layout = live.description.layout
+
+    def harvest(self, ids: list[int], run: RunOnModels) -> Iterator[Harvested]:
+        """Those that exist, a forward batch at a time."""
+        found = []
+        for id in ids:
+            with contextlib.suppress(IndexError):
+                found.append((id, self._find(id)))
+        groups, size = self._groups(found), self._config.groups_at_once
+        for batch in (groups[first : first + size] for first in range(0, len(groups), size)):
+            values, marks = run(partial(self._launch, [[sequence.ids for _, sequence in group] for group in batch]))()
+            for row, group in enumerate(batch):
+                bounds = itertools.accumulate((len(sequence.ids) for _, sequence in group), initial=0)
+                for (id, sequence), (start, stop) in zip(group, itertools.pairwise(bounds), strict=True):
+                    served = sequence.keep & (marks[row, start:stop] == FIT).numpy()
+                    yield Harvested(id, sequence, served, to_bits(values[row, start:stop]))
+
+    def evaluate(
+        self, ids: list[int], sites: list[int], with_mean: bool, upload: bytearray, run: RunOnModels
+    ) -> Iterator[np.ndarray]:
+        """float32 [sites, 4, scored positions] for each sequence. The proto describes `upload`."""
+        self._check_sites(sites)
+        layout, description = self._layout.select(sites), self._live.description
+        means = self._layout.split(torch.from_numpy(description.mean) / self._layout.spread(description.factors))
+        ablations = [means[site] * with_mean for site in sites]
+        splices, rest = [], np.frombuffer(upload, np.uint8)
+        for id in ids:
+            try:
+                sequence = self._find(id)
+            except IndexError as error:
+                raise InputError(f"There is no sequence {id}.") from error
+            served, rest = rest[: len(sequence.ids)] != 0, rest[len(sequence.ids) :]
+            size = 4 * layout.width * int(served.sum())
+            if len(served) < len(sequence.ids) or len(rest) < size or (served & ~sequence.keep).any():
+                raise InputError(f"The upload does not fit sequence {id}.")
+            values, rest = torch.from_numpy(rest[:size].copy().view("<f4").reshape(-1, layout.width)), rest[size:]
+            if not values.isfinite().all():
+                raise InputError(f"The reconstruction of sequence {id} has NaN or infinity.")
+            splices.append(Splice(sequence.ids, served, layout.split(values)))
+        if len(rest):
+            raise InputError("The upload is longer than its sequences.")
+        at_once = max(1, _SCORED_TOKENS_AT_ONCE // self._config.seq_len)
+        for first in range(0, len(splices), at_once):
+            part = splices[first : first + at_once]
+            yield from score(self._live.harvester, part, sites, ablations, self._config.center, run)
+
+    def _check_sites(self, sites: list[int]) -> None:
+        if not self._config.evaluation:
+            raise InputError(
+                "This server has not loaded the models' later blocks. Start it with evaluation = true, or "
+                "--evaluation. That changes neither the stream nor its fingerprint."
+            )
+        for site in sites:
+            if not self._live.harvester.can_splice(site):
+                raise InputError(
+                    f"{self._live.harvester.plan.site_name(site)} runs through TransformerLens, and cannot be spliced. "
+                    "Name its hook by a module path, or leave it out with splice=."
+                )
+
+    def _find(self, id: int) -> TokenSequence:
+        shards = self._config.shards
+        if shard_of(id, shards) != self._shard:
+            raise InputError(f"Sequence {id} is shard {shard_of(id, shards)}'s. Ask for each shard's apart.")
+        try:
+            return self._live.sequence(id if id >= FIRST_VALIDATION_ID else id // shards)
+        except NotReadYet as error:
+            raise InputError(f"Sequence {id} is too far ahead: {error}.") from error
+
+    def _groups(self, found: list[tuple[int, TokenSequence]]) -> list[list[tuple[int, TokenSequence]]]:
+        """With `packing`, each goes in the first group that has room."""
+        groups: list[list[tuple[int, TokenSequence]]] = []
+        for each in found:
+            room = self._config.seq_len - len(each[1].ids)
+            fitting = (group for group in groups if sum(len(sequence.ids) for _, sequence in group) <= room)
+            if self._config.packing and (group := next(fitting, None)):
+                group.append(each)
+            else:
+                groups.append([each])
+        return groups
+
+    def _launch(self, groups: list[list[np.ndarray]]) -> Callable[[], list[torch.Tensor]]:
+        harvester, scaler = self._live.harvester, self._live.scaler
+        raw = harvester.run_packed(groups) if self._config.packing else harvester.run([one for [one] in groups])
+        rows = raw.flatten(0, 1)
+        return download(scaler.scale(rows).view(raw.shape), scaler.marks(rows).view(raw.shape[:2]))

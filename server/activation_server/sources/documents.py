@@ -1,0 +1,209 @@
+"""What every kind of source gives: documents, in a seeded order that can be taken up part way."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from activation_server.errors import InputError
+from activation_server.sources.conversations import Conversation, answer_column, read_conversation, side_columns
+
+ATTENTION_COLUMN = "attention_mask"
+MAX_CHARACTERS = 32_000_000
+"""In one document. A tokenizer takes over 100 bytes of memory for each, and a text cut in two may give other ids."""
+_LIST_COLUMNS = ("input_ids", "tokens", "token_ids", "messages", "conversation", "conversations")
+_USUAL_COLUMNS = ("text", "content", *_LIST_COLUMNS)
+
+Kind = Literal["text", "conversation", "tokens"]
+Bookmark = tuple[int, int, int, int]
+"""A place in a source's order. Only the source knows what the numbers mean."""
+START: Bookmark = (0, 0, 0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    value: str | list[dict[str, Any]] | np.ndarray | None
+    """Text, a conversation or token ids. None if it is empty."""
+    where: str
+    """Its file and line, or its row, for messages."""
+    padding: int | None = None
+    """How many ids its attention mask removed, if it had one."""
+    tools: list[Any] | None = None
+    """Those that a conversation's assistant may call."""
+    corrected: "Document | None" = None
+    """Today's reading of the record, where the fields above are release 0.1's and differ."""
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.value, list):
+            return "conversation"
+        return "tokens" if isinstance(self.value, np.ndarray) else "text"
+
+    @property
+    def conversation(self) -> Conversation:
+        return Conversation(self.value if isinstance(self.value, list) else [], self.tools)
+
+    def as_read(self, corrected: bool) -> "Document":
+        return self.corrected if corrected and self.corrected else self
+
+    @property
+    def size(self) -> int:
+        """Roughly its bytes, by a rule that must not change: it decides what is shuffled together."""
+        if isinstance(self.value, list):
+            return sum(16 + len(str(message.get("content"))) for message in self.value)
+        if isinstance(self.value, np.ndarray):
+            return 4 * len(self.value)
+        return len(self.value or "")
+
+    def digest(self) -> bytes:
+        if isinstance(self.value, np.ndarray):
+            content = self.value.astype("<i8").tobytes()
+        elif isinstance(self.value, list):
+            content = json.dumps([(turn.get("role"), turn.get("content")) for turn in self.value], default=str).encode()
+        else:
+            content = (self.value or "").encode(errors="surrogatepass")
+        return hashlib.sha256(content).digest()
+
+
+EMPTY = Document(None, "")
+
+
+class Documents(Protocol):
+    identity: str
+    """Names the content, for the fingerprint."""
+    corrects_records: bool
+    """Whether `shuffled` gives each document's `corrected` reading."""
+
+    def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
+        """Every document from `start` on, each with the bookmark that follows it."""
+
+
+def matching_columns(names: Sequence[str], wanted: str | None) -> list[str]:
+    if wanted is not None and wanted in names:
+        return [name for name in names if name == wanted]
+    accepted = _USUAL_COLUMNS if wanted is None else (_plain(wanted),)
+    return [name for name in names if _plain(name) in accepted]
+
+
+def find_column(names: Sequence[str], wanted: str | None, where: str, advice: str = "") -> str:
+    found = matching_columns(names, wanted)
+    if len(found) == 1:
+        return found[0]
+    if not found and wanted is None and (answer := answer_column(names)):
+        return answer
+    listed = f"{where} has the columns {[name[:60] for name in names[:40]]}"
+    if found:
+        raise InputError(f"{listed}, and any of {found} could be the data. Set column to one.")
+    if wanted is not None:
+        raise InputError(f"{listed}, but no column {wanted!r}.{advice}")
+    raise InputError(f"{listed}, and none has a usual name.{advice} Set column, or use one of {list(_USUAL_COLUMNS)}.")
+
+
+def other_columns(names: Sequence[str], column: str) -> list[str]:
+    """Those to read beside `column`, for `read_record`."""
+    sides = side_columns(names, with_question=_plain(column) not in _USUAL_COLUMNS)
+    return [name for name in names if name != column and (name == ATTENTION_COLUMN or name in sides)]
+
+
+def read_record(value: object, record: Mapping[str, Any], column: str, wanted: str | None, where: str) -> Document:
+    """`record` has `column` and its `other_columns` as JSON would hold them. `value` is the cell as it is stored."""
+    is_answer = wanted is None and _plain(column) not in _USUAL_COLUMNS
+    if isinstance(value, np.ndarray) or value is None or (isinstance(value, str) and not value.strip()):
+        return make_document(value, column, where, record.get(ATTENTION_COLUMN))
+    sides = {name: record[name] for name in other_columns(list(record), column)}
+    conversation = read_conversation(record[column], sides, is_answer)
+    if conversation is None:
+        return make_document(value, column, where, record.get(ATTENTION_COLUMN))
+    document = Document(conversation.messages, where, tools=conversation.tools)
+    if is_answer or conversation == (value, None):
+        return document
+    try:
+        return replace(make_document(value, column, where), corrected=document)
+    except InputError:  # Release 0.1 stopped here, so it has no reading to keep.
+        return document
+
+
+def make_document(value: object, column: str, where: str, attention: object = None) -> Document:
+    """Tells a cell's kind by its type."""
+    if value is None:
+        return EMPTY
+    if isinstance(value, str):
+        if not value.strip():
+            return EMPTY
+        if len(value) > MAX_CHARACTERS:
+            raise too_long(where)
+        if _plain(column) in _LIST_COLUMNS:
+            raise InputError(
+                f"{where} has the text {value[:40]!r} in column {column!r}, where a list belongs. "
+                "Save lists as JSON Lines or Parquet, or rename a column of text to 'text'."
+            )
+        return Document(value, where)
+    if isinstance(value, list | np.ndarray):
+        if not len(value):
+            return EMPTY
+        if all(isinstance(item, dict) for item in value):
+            return Document(list(value), where)
+        if _is_ids(value):
+            return _token_row(np.asarray(value, dtype=np.int64 if isinstance(value, list) else None), attention, where)
+    raise InputError(
+        f"{where} has {repr(value)[:60]} in column {column!r}, which is not text, a list of whole token ids or "
+        "a list of messages. Correct it, or set column to another."
+    )
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where} has a document of more than {MAX_CHARACTERS:,} characters, which is the limit, because tokenizing "
+        "it would take gigabytes of memory. Turn it into shorter documents, or tokenize it beforehand."
+    )
+
+
+def _is_ids(value: list[Any] | np.ndarray) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "iu"
+    return set(map(type, value)) == {int}
+
+
+def _token_row(ids: np.ndarray, attention: object, where: str) -> Document:
+    if attention is None:
+        return Document(ids, where)
+    if not isinstance(attention, list | np.ndarray) or len(attention) != len(ids) or not _is_mask(attention):
+        raise InputError(f"{where} has {len(ids)} token ids, but its {ATTENTION_COLUMN} is not as many 0s and 1s.")
+    attended = ids[np.asarray(attention, dtype=bool)]
+    return Document(attended, where, padding=len(ids) - len(attended))
+
+
+def _is_mask(values: list[Any] | np.ndarray) -> bool:
+    if isinstance(values, np.ndarray):
+        return bool(((values == 0) | (values == 1)).all())
+    return values.count(0) + values.count(1) == len(values)
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Of every `shards` documents in the seeded order, this shard has the one at place `shard`."""
+
+    shard: int = 0
+    shards: int = 1
+
+
+class ShardDocuments:
+    def __init__(self, documents: Documents, turn: Turn) -> None:
+        self.identity, self.corrects_records = documents.identity, documents.corrects_records
+        self._documents, self._turn = documents, turn
+
+    def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
+        """`start` must be `START`, or follow one of this shard's documents that is not empty."""
+        until_turn = self._turn.shard if start == START else self._turn.shards - 1
+        for document, bookmark in self._documents.shuffled(key, start):
+            if not until_turn:
+                yield document, bookmark
+            if document.value is not None:  # An empty one takes no turn, so blank lines move nothing to another shard.
+                until_turn = (until_turn - 1) % self._turn.shards

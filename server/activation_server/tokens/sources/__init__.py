@@ -1,1 +1,0 @@
-"""Turns one `[[data]]` table into documents in a seeded order. Start reading at `lookup.py`."""

@@ -1,0 +1,98 @@
+"""What happens to a forward batch: its size under "auto", its marks, and its way through the slots."""
+
+import dataclasses
+import logging
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from activation_client.core.layout import RowLayout
+from activation_server.buffer.deal import Move
+from activation_server.buffer.slots import Slots
+from activation_server.config.loading import validate
+from activation_server.harvest.forward_batch import automatic_size, with_model_batch_size
+from activation_server.harvest.plan import plan_harvest
+from activation_server.harvest.scaling import FIT, NON_FINITE, OUTLIER, Scaler
+from activation_server.models.checkpoints import resolve_checkpoints
+from activation_server.startup import open_live
+from tests.streams import read_rows, stream_of
+
+
+@pytest.mark.parametrize(
+    ("d_model", "sites", "keys", "on_gpu", "expected"),
+    [
+        (768, 1, {}, True, 32),
+        (768, 1, {"seq_len": 128}, True, 256),
+        (768, 12, {}, True, 8),
+        (1024, 1, {}, True, 16),
+        (2304, 2, {}, True, 4),
+        (4096, 2, {"seq_len": 128}, True, 32),
+        (4096, 2, {"seq_len": 8192}, True, 1),
+        (768, 1, {"buffer_mult": 16}, True, 8),
+        (768, 1, {"batch_size": 1, "buffer_mult": 1}, True, 1),
+        (768, 1, {}, False, 4),
+    ],
+)
+def test_auto_gives_the_documented_sizes(d_model, sites, keys, on_gpu, expected):
+    config = validate({"models": ["a"], "hook_point": "b", "data": ["c"]} | keys)
+
+    assert automatic_size(config, d_model, 2 * sites * d_model, on_gpu) == expected
+
+
+def test_auto_serves_the_same_stream_and_shows_its_number(settings):
+    keys = settings | {"buffer_mult": 32}
+    auto, usual = open_live(validate(keys | {"model_batch_size": "auto"}), print).stream, stream_of(keys)
+
+    assert auto.description.config["model_batch_size"] == 256 // 8 // 9
+    assert auto.description.fingerprint == usual.description.fingerprint
+    assert read_rows(auto)[0].tolist() == read_rows(usual)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("device", "keys", "is_suggested"),
+    [
+        ("cuda", {}, True),
+        ("cpu", {}, False),
+        ("cuda", {"model_batch_size": 2}, False),
+        ("cuda", {"buffer_mult": 64}, False),
+    ],
+)
+def test_auto_is_suggested_where_four_is_far_too_few(settings, caplog, device, keys, is_suggested):
+    config = validate(settings | {"model_batch_size": 4, "buffer_mult": 4096} | keys)
+    plan = plan_harvest(config, resolve_checkpoints(config))
+    placements = [dataclasses.replace(each, devices=[torch.device(device)]) for each in plan.placements]
+
+    with caplog.at_level(logging.INFO):
+        assert with_model_batch_size(config, dataclasses.replace(plan, placements=placements)) == config
+    assert ('Set it to "auto"' in caplog.text) == is_suggested
+
+
+@pytest.mark.parametrize("limits", [None, [5.0, 5.0, math.inf]])
+def test_a_mark_names_the_first_site_that_is_not_finite_once_scaled(limits):
+    scaler = Scaler(RowLayout((1, 1, 1)), [1.0, 1.0, 2.0**100], limits, torch.device("cpu"))
+    edge, outlier = 2.0**28 - 2.0**19, OUTLIER if limits else FIT
+    rows = [[1, 1, 1], [1, 6, 1], [6, math.nan, math.inf], [-math.inf, 1, math.nan], [1, 1, edge], [1, 1, edge - 16]]
+
+    marks = scaler.marks(torch.tensor(rows))
+
+    assert marks.tolist() == [FIT, outlier, NON_FINITE + 1, NON_FINITE, NON_FINITE + 2, FIT]
+    assert [int(scaler.marks(torch.tensor([row], dtype=torch.float32))) for row in rows] == marks.tolist()
+    assert scaler.scale(torch.tensor(rows)).isfinite().all(dim=1).tolist() == (marks < NON_FINITE).tolist()
+
+
+@pytest.mark.parametrize("exchange", [Slots._exchange_on_host, Slots._exchange_on_device])
+def test_rows_leave_their_slots_before_new_ones_come_in(exchange):
+    slots = Slots(3, 2, torch.device("cpu"))
+
+    def step(numbers, *indices):
+        marks = torch.tensor(numbers, dtype=torch.int32)
+        fresh = [torch.stack([marks, -marks], dim=1).bfloat16(), marks] if numbers else []
+        acts, marks = exchange(slots, Move(None, *(np.array(each, np.int64) for each in indices)), fresh)
+        assert acts.tolist() == [[mark, -mark] for mark in marks.tolist()]
+        return marks.tolist()
+
+    assert step([10, 11], [], [], [], [2, 1]) == []
+    assert step([12, 13], [2, 0], [1], [0], [0, 2]) == [10, 12]
+    assert step([], [1, 2], [], [], []) == [11, 13]
