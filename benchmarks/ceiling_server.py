@@ -33,10 +33,10 @@ def make_models_free() -> None:
 
 
 def open_today(config: Any) -> tuple[Any, Any]:
-    from activation_server.rpc.carriers import into_messages
     from activation_server.sharing.harvest_loop import HarvestLoop
     from activation_server.sharing.passes import Cursor
     from activation_server.startup import open_live
+    from activation_server.transport.carriers import into_messages
     from activation_server.worker import Worker
 
     served = open_live(config, lambda activity: None)

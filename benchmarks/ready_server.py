@@ -17,13 +17,13 @@ from activation_client.core.layout import LABELS, RowLayout, to_bits
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
 from activation_server.recording.writer import Writer
-from activation_server.rpc.access import Access
 from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.sharing.harvest_loop import PassLimit
 from activation_server.sharing.passes import Policy
 from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.rows import Position, Rows
+from activation_server.transport.access import Access
 
 SHAPE = (4096, 2, 2304)
 BATCH_BYTES = 2 * int(np.prod(SHAPE))

@@ -23,7 +23,6 @@ from activation_client import BufferClient
 from activation_client.core.layout import BITS, LABELS
 from activation_client.core.state import State
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc.access import Access
 from activation_server.rpc.messages import identity_of
 from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
@@ -31,6 +30,7 @@ from activation_server.sharing.harvest_loop import PassLimit
 from activation_server.sharing.passes import Policy
 from activation_server.stream.interface import Step
 from activation_server.stream.rows import Position, Rows
+from activation_server.transport.access import Access
 from benchmarks.isolation import is_isolated, isolated
 from benchmarks.measure import line, take_turns, verdict
 from benchmarks.processes import running

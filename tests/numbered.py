@@ -13,13 +13,13 @@ import torch
 
 from activation_client.core.layout import LABELS, RowLayout, to_bits
 from activation_server.rpc import methods
-from activation_server.rpc.access import Access
 from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.sharing.harvest_loop import PassLimit
 from activation_server.sharing.passes import Policy
 from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.rows import PositionError, Rows
+from activation_server.transport.access import Access
 
 PAGE_ROWS = 10
 VOCABULARY = 256_000

@@ -12,7 +12,7 @@ from activation_server.config import Config, Model, Source
 ROOT = Path(__file__).parents[1]
 STAGES = [
     *("config", "storage", "models", "sources", "tokens", "harvest", "buffer", "stream"),
-    *("recording", "queries", "sharing", "rpc", "cluster", "commands"),
+    *("recording", "queries", "sharing", "transport", "rpc", "relay", "cluster", "commands"),
 ]
 
 
@@ -31,7 +31,7 @@ def test_a_stage_imports_only_earlier_stages_and_its_own_libraries(stage):
     imported = imports_under(ROOT / "server" / "activation_server" / stage)
     later = {f"activation_server.{name}" for name in STAGES[STAGES.index(stage) + 1 :]}
     owners = {
-        "grpc": ["rpc", "cluster", "commands"],
+        "grpc": ["transport", "rpc", "relay", "cluster", "commands"],
         "ray": ["cluster"],
         "transformer_lens": ["models"],
         "peft": ["models"],
@@ -65,10 +65,20 @@ def test_every_link_in_the_docs_leads_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
 
 
-def test_the_sharing_policy_knows_nothing_of_the_protocol():
-    assert not [
-        name for name in imports_under(ROOT / "server/activation_server/sharing") if "activation_client" in name
-    ]
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_server_takes_from_the_client_only_its_core_the_protocol_and_the_means_to_read_as_a_trainer(stage):
+    imported = imports_under(ROOT / "server" / "activation_server" / stage)
+    parts = {name.split(".")[1] for name in imported if name.startswith("activation_client.")}
+    allowed = {"core"}
+    if STAGES.index(stage) >= STAGES.index("transport"):
+        allowed |= {"v1"}
+    allowed |= {"relay": {"stream", "options"}, "commands": {"stream"}}.get(stage, set())
+
+    assert parts <= allowed
+
+
+def test_the_client_never_imports_the_server():
+    assert [name for name in imports_under(ROOT / "client") if name.startswith("activation_server")] == []
 
 
 def test_the_internals_page_names_every_stage_and_only_files_that_exist():

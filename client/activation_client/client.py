@@ -15,16 +15,18 @@ import torch
 
 from activation_client import wrappers
 from activation_client.batch import Batch
+from activation_client.core import wire
+from activation_client.core.host_memory import HostMemory
 from activation_client.core.layout import ELEMENT, RowLayout, batch_labels
 from activation_client.core.state import State
 from activation_client.errors import ActivationError, EndOfStream, RequestError, StateMismatchError, StreamTimeoutError
 from activation_client.info import Info, Site, check_expected, describe, pick_sites, site_numbers
 from activation_client.options import expected_names, site_list, subscription, whole_number
 from activation_client.queries.asking import Queries
-from activation_client.stream import carriers, forks
+from activation_client.stream import forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
 from activation_client.stream.prefetch import Prefetcher
-from activation_client.stream.to_device import Arrival, HostMemory, memory_for, resolve_device, to_device
+from activation_client.stream.to_device import Arrival, memory_for, resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 
 
@@ -94,8 +96,8 @@ class BufferClient(Queries):
             world_size=world_size,
             start=start,
             on_gap=on_gap,
-            wants_ring=shared_memory and carriers.HAS_RINGS,
-            wants_direct=direct and carriers.HAS_DIRECT and not tls,
+            wants_ring=shared_memory and wire.HAS_RINGS,
+            wants_direct=direct and wire.HAS_DIRECT and not tls,
         )
         self._dtype = dtype
         self._results = HostMemory()

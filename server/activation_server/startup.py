@@ -14,10 +14,10 @@ from activation_server.recording.live_recording import LiveRecording
 from activation_server.recording.recorder import estimate_epoch_rows, with_recorded_factors
 from activation_server.recording.replay import FILES_HELD, ReplayStream
 from activation_server.recording.writer import Writer
-from activation_server.rpc.remote import RemoteStream
+from activation_server.relay.stream import RemoteStream
+from activation_server.relay.upstream import Directory, OwnShards, Upstream
 from activation_server.rpc.requests import MAX_TRAINERS
 from activation_server.rpc.service import Served
-from activation_server.rpc.upstream import Directory, OwnShards, Upstream
 from activation_server.sharing.harvest_loop import PassLimit, pass_limit
 from activation_server.sharing.passes import Policy
 from activation_server.stream.interface import Report, Stream

@@ -94,8 +94,8 @@ def test_a_library_that_exits_during_loading_stops_the_server(numbered):
 def test_a_trainer_that_waits_for_loading_gets_the_error_that_ends_it(
     numbered, connect, background, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr("activation_client.stream.endpoint._FIRST_LOG_SECONDS", 0.0)
-    monkeypatch.setattr("activation_client.stream.endpoint._LOG_EVERY_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.core.reminder.FIRST_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.core.reminder.EVERY_SECONDS", 0.0)
     server = numbered(gate=tmp_path / "gate", exits_while_loading=True)
     waiting = background(connect(server.address).next)
     eventually(lambda: "loading the weights" in caplog.text)
@@ -180,7 +180,7 @@ def test_only_a_stall_times_out_and_not_a_slow_stream(numbered, connect, tmp_pat
 def test_a_wait_longer_than_the_timeout_is_explained_and_survived(
     numbered, connect, background, tmp_path, caplog, monkeypatch, phase, words
 ):
-    monkeypatch.setattr("activation_client.stream.endpoint._FIRST_LOG_SECONDS", 2.5)
+    monkeypatch.setattr("activation_client.core.reminder.FIRST_SECONDS", 2.5)
     server = numbered(gate=tmp_path / "gate", gate_at=phase)
     reading = background(batches, connect(server.address, timeout=2), 1)
     eventually(lambda: words in caplog.text or reading.done())

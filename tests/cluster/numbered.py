@@ -12,11 +12,11 @@ from activation_client.stream.endpoint import Endpoint
 from activation_server.cluster.front import Front
 from activation_server.cluster.shard import ShardState
 from activation_server.cluster.supervisor import Member
-from activation_server.rpc.access import Access
 from activation_server.rpc.methods import LOOKUPS
-from activation_server.rpc.requests import Refusal
 from activation_server.rpc.server import serve
 from activation_server.stream.one_shard import OneShard
+from activation_server.transport.access import Access
+from activation_server.transport.refusal import Refusal
 from tests.numbered import PAGE_ROWS, Numbered, values
 
 

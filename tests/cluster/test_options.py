@@ -8,7 +8,7 @@ from activation_server.cluster.options import ClusterOptions
 from activation_server.cluster.placement import gpus_per_shard, require_ray
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
-from activation_server.rpc.access import Access
+from activation_server.transport.access import Access
 
 
 @pytest.mark.parametrize(

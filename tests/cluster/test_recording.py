@@ -10,9 +10,9 @@ from activation_server import startup
 from activation_server.config.loading import validate
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
-from activation_server.rpc.access import Access
 from activation_server.rpc.server import serve
 from activation_server.rpc.service import StreamService
+from activation_server.transport.access import Access
 from tests.cluster.numbered import ListedSupervisor
 from tests.cluster.support import expected_rows, merged, ragged, shares_of
 from tests.recording.support import ROW_BYTES, read_plainly

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from activation_client import AuthenticationError, RequestError, StreamTimeoutError
 from activation_server.errors import InputError
-from activation_server.rpc import access
+from activation_server.transport import access
 from tests.rpc.calls import SERVING, channel_to, health
 
 TOKEN = "correct-horse-battery"

@@ -118,8 +118,8 @@ def serve_one_trainer(stream):
 
 @pytest.mark.parametrize("has_id", [True, False])
 def test_a_trainer_whose_link_is_cut_at_the_limit_reconnects(spawn, connect, background, monkeypatch, caplog, has_id):
-    monkeypatch.setattr("activation_client.stream.endpoint._FIRST_LOG_SECONDS", 0.0)
-    monkeypatch.setattr("activation_client.stream.endpoint._LOG_EVERY_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.core.reminder.FIRST_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.core.reminder.EVERY_SECONDS", 0.0)
     if not has_id:
         monkeypatch.setattr("activation_client.stream.prefetch.secrets", SimpleNamespace(token_bytes=lambda size: b""))
     with Proxy(spawn(serve_one_trainer, Numbered()).ready().port) as proxy:

@@ -18,8 +18,8 @@ from activation_client.core import wire
 from activation_client.core.layout import RowLayout, to_bits
 from activation_client.stream import carriers
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc import carriers as sending
 from activation_server.stream.rows import Rows
+from activation_server.transport import carriers as sending
 from tests.numbered import Numbered, labels_of, numbers, serve_numbered, values
 from tests.proxy import Proxy
 from tests.rpc.calls import channel_to, credit, first, status, stream, subscribe, trainer
@@ -27,7 +27,7 @@ from tests.servers import eventually
 from tests.sharing.trainers import print_rows, printed_rows
 from tests.streams import batches
 
-needs_rings = pytest.mark.skipif(not carriers.HAS_RINGS, reason="rings are for Linux")
+needs_rings = pytest.mark.skipif(not wire.HAS_RINGS, reason="rings are for Linux")
 FIRST_PAYLOAD = values(range(8)).view(torch.uint8).numpy().tobytes()
 
 

@@ -11,12 +11,13 @@ import pytest
 import torch
 from rich.console import Console
 
+from activation_client.core import wire
 from activation_client.stream import carriers
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.cluster.options import ClusterOptions
 from activation_server.commands.status import render
-from activation_server.rpc import data_port
-from activation_server.rpc.access import Access
+from activation_server.transport import data_port
+from activation_server.transport.access import Access
 from tests.cluster.numbered import NumberedShard, in_order, serve_front
 from tests.numbered import Numbered, numbers, serve_numbered, values
 from tests.proxy import Proxy
@@ -109,7 +110,7 @@ def test_picked_sites_and_ranks_get_their_own_part(remote):
     assert torch.equal(acts, values(range(700, 1400), [1], D_MODEL))
 
 
-@pytest.mark.skipif(not carriers.HAS_RINGS, reason="rings are for Linux")
+@pytest.mark.skipif(not wire.HAS_RINGS, reason="rings are for Linux")
 def test_the_ring_comes_first(server, connect):
     (client := connect(server.address, name="near")).next()
     line = trainer(server.address, "near")

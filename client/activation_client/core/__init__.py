@@ -1,1 +1,1 @@
-"""What the client and the server share: the row layout, the wire, and the stored formats."""
+"""What the client and the server share: the row layout, the wire, host memory, and the stored formats."""

@@ -3,7 +3,13 @@
 A chunk is a valid `StreamResponse`, but both ends frame it by hand, because protobuf would copy it twice more.
 """
 
+import os
+import sys
+
 SERVICE = "activation_client.v1.ActivationService"
+
+HAS_RINGS = sys.platform == "linux"
+HAS_DIRECT = os.name == "posix"  # On Windows a socket cannot be used again after a read has timed out.
 
 MAX_CHUNK_BYTES = (4 << 20) - 8  # With its frame, a chunk fits gRPC's default limit.
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from activation_client.core.host_memory import HostMemory
 from activation_client.core.layout import BITS, RowLayout, from_bits
 from activation_client.core.state import State
 from activation_client.core.wire import UPLOAD_CHUNK_BYTES
@@ -19,7 +20,7 @@ from activation_client.queries.prompts import Prompt, PromptActivations, TracedS
 from activation_client.queries.whole_sequences import SequenceBatch, by_shard, listed_ids, padded, select
 from activation_client.stream.endpoint import Endpoint
 from activation_client.stream.prefetch import Prefetcher
-from activation_client.stream.to_device import HostMemory, resolve_device, to_device
+from activation_client.stream.to_device import resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 
 _PROMPTS_AT_ONCE = 32

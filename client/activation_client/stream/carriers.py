@@ -5,7 +5,6 @@ import mmap
 import os
 import socket
 import struct
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -15,9 +14,6 @@ import numpy as np
 from activation_client.core import wire
 from activation_client.stream.endpoint import log
 from activation_client.v1 import activations_pb2 as pb
-
-HAS_RINGS = sys.platform == "linux"
-HAS_DIRECT = os.name == "posix"  # On Windows a socket cannot be used again after a read has timed out.
 
 CONNECT_SECONDS = 1.5  # Enough for TCP to send a lost first packet again.
 STALL_SECONDS = 10.0

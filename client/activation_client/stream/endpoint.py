@@ -12,6 +12,7 @@ import grpc
 from google.protobuf.message import Message
 
 from activation_client.core import wire
+from activation_client.core.reminder import Reminder
 from activation_client.errors import (
     AuthenticationError,
     RequestError,
@@ -25,8 +26,6 @@ from activation_client.v1 import activations_pb2 as pb
 log = logging.getLogger("activation_client")
 
 POLL_SECONDS = 0.1
-_FIRST_LOG_SECONDS = 5.0
-_LOG_EVERY_SECONDS = 30.0
 
 
 class WaitTimer:
@@ -37,7 +36,7 @@ class WaitTimer:
         self._timeout = timeout
         self._checked_at = time.monotonic()
         self._stalled = 0.0
-        self._next_log = _FIRST_LOG_SECONDS
+        self._reminder = Reminder()
         self.waited = 0.0
 
     @property
@@ -53,8 +52,7 @@ class WaitTimer:
         self._stalled = 0.0 if progressed else self._stalled + elapsed
         if self._stalled >= self._timeout:
             raise StreamTimeoutError(f"No progress from {self._address} for {self._timeout:g} s: {reason}")
-        if self.waited >= self._next_log:
-            self._next_log = self.waited + _LOG_EVERY_SECONDS
+        if self._reminder.is_due(self.waited):
             log.warning("Waiting for %s (%.0f s so far): %s", self._address, self.waited, reason)
 
 

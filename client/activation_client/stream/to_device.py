@@ -1,7 +1,5 @@
 """The memory that batches are received into, and their way from there to the trainer's device."""
 
-import collections
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,10 +7,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from activation_client.core.host_memory import HostMemory
 from activation_client.errors import RequestError
 from activation_client.v1 import activations_pb2 as pb
-
-_SPARE_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -55,31 +52,6 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only CUDA has read an unpinned tensor when a `non_blocking` copy returns. MPS may read it after it is freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-class HostMemory:
-    """Reuses the memory of batches that the trainer has let go of: faulting in new pages costs more than the copy."""
-
-    def __init__(self) -> None:
-        self._spare: collections.deque[np.ndarray] = collections.deque(maxlen=_SPARE_BLOCKS)
-
-    def allocate(self, n_bytes: int) -> torch.Tensor:
-        block = self._spare.pop() if self._spare else None
-        if block is None or len(block) != n_bytes:
-            block = np.empty(n_bytes, np.uint8)  # numpy asks Linux for huge pages.
-        array = block[:]
-        # The tensor's storage keeps `array` alive for as long as any view of the batch exists.
-        weakref.finalize(array, self._spare.append, block)
-        return torch.from_numpy(array)
-
-    def deliver(self, payload: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return lambda: payload
-
-    def convert(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Like `values.to(dtype)`, and on the CPU into this memory."""
-        if values.dtype == dtype or values.device.type != "cpu":
-            return values.to(dtype)
-        return self.allocate(values.numel() * dtype.itemsize).view(dtype).view(values.shape).copy_(values)
 
 
 class CudaMemory:

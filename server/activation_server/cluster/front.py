@@ -10,11 +10,12 @@ import grpc
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.cluster.supervisor import POLL_SECONDS, Supervisor, outcome
+from activation_server.relay.upstream import shard_for
 from activation_server.rpc.methods import LOOKUPS, Service
-from activation_server.rpc.requests import Refusal, parse
+from activation_server.rpc.requests import parse
 from activation_server.rpc.status import overall_bottleneck
-from activation_server.rpc.upstream import shard_for
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS
+from activation_server.transport.refusal import Refusal
 
 _STATUS_SECONDS = 2.0
 

@@ -7,7 +7,7 @@ import socket
 from dataclasses import dataclass, replace
 
 from activation_server.errors import InputError
-from activation_server.rpc.access import Access
+from activation_server.transport.access import Access
 
 
 @dataclass(frozen=True)

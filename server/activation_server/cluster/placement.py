@@ -16,7 +16,7 @@ from activation_server.cluster.options import ClusterOptions
 from activation_server.cluster.shard import Assignment, ServingShard
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
-from activation_server.rpc.access import Access
+from activation_server.transport.access import Access
 
 log = logging.getLogger(__name__)
 

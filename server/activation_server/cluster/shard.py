@@ -16,13 +16,13 @@ from activation_server.errors import InputError, explain
 from activation_server.harvest.calibration import Calibration
 from activation_server.logging_setup import log, log_to_stderr
 from activation_server.recording.recorder import estimate_epoch_rows
-from activation_server.rpc.access import Access
-from activation_server.rpc.requests import Refusal
 from activation_server.rpc.server import listen
 from activation_server.rpc.service import Served, StreamService
 from activation_server.startup import open_shard
 from activation_server.stream.interface import Report
 from activation_server.stream.rows import PositionError
+from activation_server.transport.access import Access
+from activation_server.transport.refusal import Refusal
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from activation_client.core.reminder import Reminder
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.cluster.options import ClusterOptions
 from activation_server.cluster.placement import leave_ray, place_shards, require_ray
@@ -16,9 +17,9 @@ from activation_server.cluster.shard import ShardState
 from activation_server.config import Config
 from activation_server.errors import InputError, explain
 from activation_server.harvest.calibration import Calibration
-from activation_server.rpc.access import Access
 from activation_server.stream.fingerprint import as_json, differences
 from activation_server.stream.interface import Report
+from activation_server.transport.access import Access
 
 log = logging.getLogger(__name__)
 
@@ -109,12 +110,11 @@ class Supervisor:
             actors, self._needs = place_shards(config, options, access)
             log.info("Asked Ray for %d shards, each with %s.", self.size, self._needs)
             self.members = [Member(actor) for actor in actors]
-            logged_at = time.monotonic()
+            began, reminder = time.monotonic(), Reminder(_LOG_EVERY_SECONDS, _LOG_EVERY_SECONDS)
             while not self._closed:
                 for shard, member in enumerate(self.members):
                     self._poll(shard, member)
-                if (waiting := self.waiting()) and time.monotonic() - logged_at > _LOG_EVERY_SECONDS:
-                    logged_at = time.monotonic()
+                if (waiting := self.waiting()) and reminder.is_due(time.monotonic() - began):
                     log.info("Waiting: %s", waiting.reason)
                 time.sleep(POLL_SECONDS)
         except BaseException as error:

@@ -9,10 +9,10 @@ from activation_server import startup
 from activation_server.commands.serve import access_from
 from activation_server.commands.settings import config_without_harvest, given_keys
 from activation_server.errors import InputError
-from activation_server.rpc.access import Access
-from activation_server.rpc.relay import Relay
+from activation_server.relay.service import Relay
+from activation_server.relay.upstream import OtherServer
 from activation_server.rpc.server import serve
-from activation_server.rpc.upstream import OtherServer
+from activation_server.transport.access import Access
 
 _THIS_HOST = {"localhost", "127.0.0.1"}
 

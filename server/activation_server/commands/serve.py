@@ -15,11 +15,11 @@ from activation_server.commands.settings import SHARING_KEYS, config_from, confi
 from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.recording.destination import Destination
-from activation_server.rpc.access import Access
 from activation_server.rpc.methods import Service
 from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.stream.interface import Report
+from activation_server.transport.access import Access
 
 _REPLAY_KEYS = ("batch_size", "epochs", *SHARING_KEYS)
 

@@ -8,7 +8,7 @@ import math
 import numpy as np
 import torch
 
-from activation_client.stream.to_device import HostMemory
+from activation_client.core.host_memory import HostMemory
 from activation_server.config import Config
 from activation_server.harvest.plan import HarvestPlan, Placement
 from activation_server.harvest.transfer import upload

@@ -1,1 +1,1 @@
-"""The server's end of the protocol. Start reading at `service.py`."""
+"""The gRPC service, and the session of each trainer. Start reading at `service.py`."""

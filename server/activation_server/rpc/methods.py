@@ -12,8 +12,9 @@ import grpc
 from activation_client.core import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, printable
-from activation_server.rpc.requests import MAX_LOOKUP_BYTES, MAX_TRAINERS, SUBSCRIBE_SECONDS, Refusal, parse
+from activation_server.rpc.requests import MAX_LOOKUP_BYTES, MAX_TRAINERS, SUBSCRIBE_SECONDS, parse
 from activation_server.stream.rows import PositionError
+from activation_server.transport.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

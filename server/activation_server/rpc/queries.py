@@ -9,9 +9,10 @@ from activation_client.core.layout import UNKNOWN_ROLE
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
 from activation_server.queries.prompter import Given, Prompter
-from activation_server.rpc.requests import MAX_LOOKUP_BYTES, Refusal
+from activation_server.rpc.requests import MAX_LOOKUP_BYTES
 from activation_server.stream.interface import Stream
 from activation_server.stream.memory_plan import out_of_memory_explained
+from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
 
 MAX_SEQUENCES = 1024

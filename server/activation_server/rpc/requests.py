@@ -13,13 +13,13 @@ from activation_server.rpc.messages import identity_of
 from activation_server.stream.fingerprint import differences
 from activation_server.stream.interface import Description
 from activation_server.stream.rows import BEGINNING, Position
+from activation_server.transport.refusal import Refusal
 
 Request = TypeVar("Request", bound=Message)
 
 MAX_TRAINERS = 256
 MAX_BATCH_BYTES = 2 << 30
 LEAST_ALLOWANCE_BYTES = 4 << 30
-MAX_CREDIT = 64
 MAX_REQUEST_BYTES = 1 << 20
 MAX_LOOKUP_BYTES = 1 << 30
 """Of an answer beside the stream, and of an evaluation's upload."""
@@ -31,12 +31,6 @@ FACTOR_TOLERANCE = 2**-8
 
 OTHER_STREAM = "This is not the stream that the trainer was reading"
 _NO_POSITION = "start is not a position that a server has sent."
-
-
-class Refusal(Exception):
-    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 def parse(message: bytes, kind: type[Request]) -> Request:

@@ -14,12 +14,12 @@ from grpc_reflection.v1alpha import reflection
 
 from activation_client.core import wire
 from activation_server.errors import explain
-from activation_server.rpc.access import Access, TokenCheck, bind
-from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.methods import Service
 from activation_server.rpc.metrics import serve_metrics
 from activation_server.rpc.requests import MAX_REQUEST_BYTES
 from activation_server.rpc.service import StreamService
+from activation_server.transport.access import Access, TokenCheck, bind
+from activation_server.transport.data_port import DataPort
 
 log = logging.getLogger(__name__)
 

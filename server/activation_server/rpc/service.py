@@ -5,17 +5,14 @@ import collections
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.queries.prompter import Prompter
-from activation_server.rpc.carriers import into_messages
-from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.messages import info_of
 from activation_server.rpc.methods import LOOKUPS, NoRoom, Service
 from activation_server.rpc.queries import Lookups
 from activation_server.rpc.requests import (
-    Refusal,
     Subscription,
     allowance_bytes,
     check_identity,
@@ -27,7 +24,6 @@ from activation_server.rpc.requests import (
 from activation_server.rpc.session import BatchSession, Session
 from activation_server.rpc.shard_session import ShardSession
 from activation_server.rpc.status import status_of
-from activation_server.rpc.upstream import Upstream
 from activation_server.sharing.harvest_loop import HarvestLoop, PassLimit, wait_at_most
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Policy
@@ -35,20 +31,31 @@ from activation_server.sharing.trainer import HEARTBEAT_SECONDS, Trainer
 from activation_server.storage import outages
 from activation_server.stream.interface import Report, Stream
 from activation_server.stream.rows import BEGINNING
+from activation_server.transport.carriers import into_messages
+from activation_server.transport.data_port import DataPort
+from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
+class Answerer(Protocol):
+    """Another process that answers the calls in `LOOKUPS`."""
+
+    async def pass_on(self, method: str, request: Any) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Served:
+    """A stream that has been opened, and what a service needs to share it."""
+
     stream: Stream
     policy: Policy
     pass_limit: PassLimit
     prompter: Prompter | None = None
     models_worker: Worker | None = None
     """The thread that runs the models, if that is not the one that reads `stream`."""
-    upstream: Upstream | None = None
+    upstream: Answerer | None = None
     """Where `stream` comes from, if that is another process. It answers every lookup but GetInfo."""
 
 
@@ -64,7 +71,7 @@ class StreamService(Service):
         self._activity = "starting"
         self._loop: HarvestLoop | None = None
         self._lookups: Lookups | None = None
-        self._upstream: Upstream | None = None
+        self._upstream: Answerer | None = None
         self._info = pb.Info()
         self._ready = asyncio.Event()
         self._sessions: list[Session] = []

@@ -14,16 +14,17 @@ import grpc
 import numpy as np
 
 from activation_client.core.layout import LABELS, RowLayout, write_labels
-from activation_client.stream.carriers import HAS_RINGS
+from activation_client.core.wire import HAS_RINGS
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable
-from activation_server.rpc.carriers import Carrier, Chunks, Direct, Ring
-from activation_server.rpc.data_port import DataPort
 from activation_server.rpc.messages import position_message, unbroken_runs
-from activation_server.rpc.requests import Refusal, Subscription, parse
+from activation_server.rpc.requests import Subscription, parse
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.trainer import Trainer
 from activation_server.stream.rows import BEGINNING, Rows
+from activation_server.transport.carriers import Carrier, Chunks, Direct, Ring
+from activation_server.transport.data_port import DataPort
+from activation_server.transport.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.rpc.messages import position_message, unbroken_runs
-from activation_server.rpc.requests import Refusal, check_position
+from activation_server.rpc.requests import check_position
 from activation_server.rpc.session import Session, race
 from activation_server.stream.rows import Rows
+from activation_server.transport.refusal import Refusal
 
 
 class ShardSession(Session):

@@ -6,11 +6,11 @@ import psutil
 import torch
 
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc.carriers import Direct, Ring
 from activation_server.rpc.messages import position_message
 from activation_server.rpc.session import Session
 from activation_server.sharing.harvest_loop import HarvestLoop
 from activation_server.sharing.meters import Meter
+from activation_server.transport.carriers import Direct, Ring
 
 Status = pb.GetStatusResponse
 

@@ -15,24 +15,25 @@ from typing import Any, Protocol
 import grpc
 
 from activation_client import ActivationError, StateMismatchError
+from activation_client.core.host_memory import HostMemory
 from activation_client.core.layout import shard_of
+from activation_client.core.reminder import Reminder
 from activation_client.stream.call import Disconnected
 from activation_client.stream.endpoint import RETRY_SECONDS, Endpoint
 from activation_client.stream.prefetch import Connection, Prefetcher
-from activation_client.stream.to_device import HostMemory
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, UpstreamError
 from activation_server.rpc.methods import LOOKUPS
-from activation_server.rpc.requests import MAX_TRAINERS, OTHER_STREAM, Refusal
+from activation_server.rpc.requests import MAX_TRAINERS, OTHER_STREAM
 from activation_server.stream.rows import Position, PositionError, check_not_reshuffled
+from activation_server.transport.refusal import Refusal
 
 log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 86_400  # Keepalive ends a call to a dead peer, and each trainer has a timeout of its own.
 _STATUS_SECONDS = 2.0
 _HEALTHY_SECONDS = 1.0
-_FIRST_LOG_SECONDS = 5.0
-_LOG_EVERY_SECONDS = 30.0
+_NEW_WAIT_SECONDS = 5.0
 _MOST_REASON_CHARACTERS = 1000  # Relays that name one another in a circle would lengthen a reason for ever.
 
 _RELAY_REMEDIES = {
@@ -61,7 +62,8 @@ class Upstream(ABC):
         self.identity: pb.Identity | None = None
         """Once set, no call is answered from another stream."""
         self._reason, self._progressed_at = self.describe("connecting"), -math.inf
-        self._noted_at = self._next_log = -math.inf
+        self._noted_at = self._began_at = -math.inf
+        self._reminder = Reminder()
         # Threads for each method, so that slow calls of one kind cannot keep another kind waiting.
         self._threads = {method: ThreadPoolExecutor(MAX_TRAINERS, method) for method in LOOKUPS}
 
@@ -116,11 +118,10 @@ class Upstream(ABC):
         now, self._reason = time.monotonic(), reason
         if healthy:
             self._progressed_at = now
-        if now - self._noted_at > _FIRST_LOG_SECONDS:
-            self._next_log = now + _FIRST_LOG_SECONDS
+        if now - self._noted_at > _NEW_WAIT_SECONDS:
+            self._began_at, self._reminder = now, Reminder()
         self._noted_at = now
-        if now >= self._next_log:
-            self._next_log = now + _LOG_EVERY_SECONDS
+        if self._reminder.is_due(now - self._began_at):
             log.info("Waiting for %s", reason)
 
     def waiting(self) -> pb.Waiting:

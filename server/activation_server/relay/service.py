@@ -8,11 +8,12 @@ import grpc
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import printable
-from activation_server.rpc.requests import Refusal, parse
+from activation_server.relay.upstream import Upstream
+from activation_server.rpc.requests import parse
 from activation_server.rpc.service import Served, StreamService
-from activation_server.rpc.upstream import Upstream
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS
 from activation_server.stream.interface import Report
+from activation_server.transport.refusal import Refusal
 
 
 class Relay(StreamService):

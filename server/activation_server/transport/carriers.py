@@ -17,11 +17,12 @@ import numpy as np
 
 from activation_client.core import wire
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.rpc.data_port import SECRET_BYTES, DataPort
-from activation_server.rpc.requests import MAX_CREDIT, Refusal
 from activation_server.stream.rows import Rows
+from activation_server.transport.data_port import SECRET_BYTES, DataPort
+from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
 
+MAX_CREDIT = 64
 _WORTH_A_MESSAGE = 1 << 20
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(

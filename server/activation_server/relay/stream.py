@@ -12,17 +12,17 @@ import numpy as np
 
 from activation_client import ActivationError, EndOfStream, ServerError
 from activation_client.core.layout import BITS
+from activation_client.core.wire import HAS_DIRECT, HAS_RINGS
 from activation_client.options import subscription
-from activation_client.stream.carriers import HAS_DIRECT, HAS_RINGS
 from activation_client.stream.prefetch import Prefetcher
 from activation_client.stream.to_device import Arrival
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
+from activation_server.relay.upstream import Upstream
 from activation_server.rpc.messages import description_of, position_message
-from activation_server.rpc.requests import Refusal
-from activation_server.rpc.upstream import Upstream
 from activation_server.stream.interface import Step, Trace
 from activation_server.stream.rows import BEGINNING, Position, Rows
+from activation_server.transport.refusal import Refusal
 
 _COUNT_EVERY_SECONDS = 2.0
 _LONGEST_STEP_SECONDS = 1.0

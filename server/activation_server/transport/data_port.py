@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 
 from activation_server.errors import InputError
-from activation_server.rpc.access import Access
+from activation_server.transport.access import Access
 
 SECRET_BYTES = 32
 SECRET_SECONDS = 5.0

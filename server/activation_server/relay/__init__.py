@@ -1,0 +1,1 @@
+"""A stream that is another server's. Start reading at `stream.py`."""
