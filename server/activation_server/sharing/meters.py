@@ -31,9 +31,10 @@ _MEMORY_STEPS = 32
 
 
 class HarvesterLoad:
-    """A GPU goes on working after a step has returned, so a step that follows a rest looks cheaper than it is.
+    """A measure of how long the harvester works and rests, and of what a row costs.
 
-    The cost of a row is therefore taken only from steps that follow others, and every step is charged at least that.
+    A GPU goes on working after a step has returned, so a step that follows a rest looks cheaper than it is. The cost
+    of a row is therefore taken only from steps that follow others, and every step is charged at least that.
     """
 
     def __init__(self) -> None:
@@ -43,19 +44,19 @@ class HarvesterLoad:
         self._lap_began_at: float | None = None
         self._charge: float | None = None
 
-    def note_step(self, seconds: float, rows: int) -> None:
+    def add_step(self, seconds: float, rows: int) -> None:
         self._steps_in_a_row += 1
         if rows and self._steps_in_a_row > 2:
-            self._note_cost(seconds, rows)
+            self._add_cost(seconds, rows)
         self._charge = max(seconds, rows * self.seconds_per_row)
 
-    def note_link_step(self, seconds: float, rows: int) -> None:
+    def add_link_step(self, seconds: float, rows: int) -> None:
         """A link's time is measured as the rows cross it, so it needs no estimate."""
         if rows:
-            self._note_cost(seconds, rows)
+            self._add_cost(seconds, rows)
         self._charge = seconds
 
-    def _note_cost(self, seconds: float, rows: int) -> None:
+    def _add_cost(self, seconds: float, rows: int) -> None:
         self._seconds += seconds - self._seconds / _MEMORY_STEPS
         self._rows += rows - self._rows / _MEMORY_STEPS
         self.seconds_per_row = self._seconds / self._rows

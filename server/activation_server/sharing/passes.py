@@ -24,20 +24,24 @@ class Cursor:
     name: str
     position: Position = BEGINNING
     live: bool = False
-    """It has no position of its own yet, and will join running trainers if there are any."""
+    """The trainer has no position yet, and will join running trainers if there are any."""
     may_skip: bool = False
     home: "Pass | None" = None
+    """The pass that serves the trainer, if one does."""
     detached: bool = False
-    """It lost its pass because it had stopped reading, and wants no other until it reads again."""
+    """The trainer lost its pass because it had stopped reading, and needs no other until it reads again."""
     joined_at: float = 0.0
     read_at: float = 0.0
-    """When it last asked for rows, whether or not it got any."""
+    """When the trainer last asked for rows, whether or not it got any."""
     waiting_since: float | None = None
     skipped_rows: int = 0
 
     @property
     def is_waiting(self) -> bool:
         return self.waiting_since is not None
+
+    def detach(self) -> None:
+        self.detached, self.waiting_since = True, None
 
 
 @dataclass(eq=False)
@@ -49,10 +53,11 @@ class Pass:
     cursors: list[Cursor] = field(default_factory=list)
     serving_since: float | None = None
     stepped_at: float = 0.0
-    """When it last had the harvester."""
+    """When the pass last had the harvester."""
     vacated_at: float = 0.0
+    """When a trainer last left the pass."""
     is_suspended: bool = False
-    """Its next step waits for something other than the harvester, such as a download."""
+    """The next step waits for something other than the harvester, such as a download."""
     spare_seconds: float = 0.0
     """How much longer the harvester has lately been idle than at work on this pass."""
 
@@ -62,10 +67,12 @@ class Pass:
 
     @property
     def is_filling(self) -> bool:
+        """Whether the pass is still filling its buffer, and so has given no row."""
         return self.window.end == self.origin and not self.window.finished
 
     @property
     def leader(self) -> Cursor | None:
+        """The cursor that is furthest ahead."""
         return max(self.cursors, key=lambda cursor: cursor.position, default=None)
 
     @property
@@ -81,24 +88,27 @@ class Pass:
         return [cursor for cursor in self.holders if self.window.share_from(cursor.position) >= 1]
 
     @property
-    def supply(self) -> float:
-        """The share of a window that is ready for its leader."""
+    def share_ready(self) -> float:
+        """The share of a window that is harvested and that the leader has not read."""
         leader = self.leader
         return self.window.share_from(leader.position if leader else self.origin)
 
     def trim(self, make_room: bool = False) -> None:
+        """Drops the oldest rows that no cursor needs, until the window is within its limit."""
         needed = min((cursor.position for cursor in self.holders), default=self.window.end)
         self.window.trim(needed if self.cursors or self.has_served else self.origin, make_room)
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The settings that the schedule follows: three keys of the config, and what kind of stream this is."""
+
     window_bytes: int
     min_trainers: int
     stall_timeout: float
     reach_rows: int
-    """What starting a pass costs. A pass that is no further than this behind a position is worth waiting for."""
+    """The rows harvested to start a pass. A pass that is at most this far behind a position is worth waiting for."""
     reads_recording: bool = False
-    """Then a second pass over the same rows costs no harvest."""
+    """The rows come from a recording, so a second pass over them costs no harvest."""
     reads_link: bool = False
-    """Each pass is another server's trainer and may hold that server's others, so it reads only for trainers here."""
+    """This is a relay. Each pass is a trainer of the upstream and may hold others there, so none reads unasked."""

@@ -20,7 +20,9 @@ _KEPT_PASSES = 2  # Even with no trainers, for those that come back.
 
 
 class Schedule:
-    """Trainers share passes while the harvester is the limit, and get their own while it has room.
+    """The policy that assigns trainers to passes, and picks the pass that harvests next.
+
+    Trainers share passes while the harvester is the limit, and get their own while it has room.
 
     **Parting.** A pass is blocked when its slowest trainer is a whole window behind. If the slow trainers get a pass
     of their own, they go on taking as much of the harvester as this pass does now, and the others get what is idle.
@@ -50,33 +52,34 @@ class Schedule:
     def __init__(self, policy: Policy, max_passes: int) -> None:
         self.policy = policy
         self.max_passes = max_passes
-        """May be changed at any time, though never to fewer than there are."""
+        """The most passes that may be open. It may be changed at any time, but not to fewer than are open."""
         self.passes: list[Pass] = []
         self.cursors: list[Cursor] = []
-        self._holding_start = True
+        self._awaits_min_trainers = True
         self._load = HarvesterLoad()
         self._chosen: Pass | None = None
         self._choices = itertools.count(1)
         self._now = 0.0
 
     def join(self, cursor: Cursor, now: float) -> None:
-        """It gets a pass at the next `settle`, so that trainers that come together are placed together."""
+        """Adds a trainer. It gets a pass at the next `settle`, so that trainers that come together share one."""
         cursor.joined_at = cursor.read_at = now
         self.cursors.append(cursor)
         if len(self.cursors) >= self.policy.min_trainers or cursor.position > BEGINNING:
-            self._holding_start = False
+            self._awaits_min_trainers = False
 
     def leave(self, cursor: Cursor) -> None:
         self._move(cursor, None)
         self.cursors.remove(cursor)
 
     def read(self, cursor: Cursor, max_rows: int, now: float) -> Rows | Wait:
+        """The cursor's next rows, which it moves past, or the reason why there are none."""
         cursor.read_at, cursor.detached = now, False
-        if cursor.waiting_since is None or self._holding_start:
+        if cursor.waiting_since is None or self._awaits_min_trainers:
             cursor.waiting_since = now
         if cursor.home is None:
             self.settle(now)
-        found = Wait.MIN_TRAINERS if self._holding_start else self._read(cursor, max_rows)
+        found = Wait.MIN_TRAINERS if self._awaits_min_trainers else self._read(cursor, max_rows)
         if not isinstance(found, Wait) or found is Wait.END:
             cursor.waiting_since = None
             if cursor.home and not cursor.home.has_served:
@@ -84,13 +87,13 @@ class Schedule:
         return found
 
     def next_to_harvest(self, now: float) -> Pass | None:
-        """If there is one, call `finish_step` before asking again."""
+        """The pass that gets the next step, or None if none needs rows. Call `finish_step` before asking again."""
         self._count_spare_seconds(now)
         self.settle(now)
         if not self.passes and not self.cursors and not self.policy.reads_link:
             self._open(BEGINNING)  # So that the first trainer finds the buffer full.
         wanting = [pass_ for pass_ in self.passes if self._wants_rows(pass_)]
-        self._chosen = self._choose([pass_ for pass_ in wanting if pass_.supply < _RUNNING_LOW] or wanting)
+        self._chosen = self._choose([pass_ for pass_ in wanting if pass_.share_ready < _RUNNING_LOW] or wanting)
         if self._chosen:
             self._chosen.stepped_at = now
             self._chosen.trim()  # Or trainers that join at the oldest row during each step would stretch the window.
@@ -99,27 +102,29 @@ class Schedule:
     def finish_step(
         self, pass_: Pass, runs: list[Rows], harvested_rows: int, now: float, link_seconds: float | None = None
     ) -> None:
+        """Puts a step's rows in the pass's window, and counts what the step cost."""
         if link_seconds is None:
-            self._load.note_step(now - pass_.stepped_at, harvested_rows)
+            self._load.add_step(now - pass_.stepped_at, harvested_rows)
         else:
-            self._load.note_link_step(link_seconds, harvested_rows)
-        self._place_homeless()  # Those that came during the step may need the rows that are about to go.
+            self._load.add_link_step(link_seconds, harvested_rows)
+        self._assign_passes()  # Those that came during the step may need the rows that are about to go.
         pass_.window.extend(runs)
         pass_.trim()
 
     def retire(self, pass_: Pass) -> None:
-        """Frees it. Its cursors keep their positions, and are placed again."""
+        """Closes a pass. Its cursors keep their positions, and are given other passes."""
         for cursor in list(pass_.cursors):
             self._move(cursor, None)
         self.passes.remove(pass_)
 
     def settle(self, now: float) -> None:
+        """Brings the assignment up to date: places new trainers, unblocks passes, gives turns, closes unused passes."""
         self._now = now
-        self._place_homeless()
+        self._assign_passes()
         for pass_ in list(self.passes):
             self._unblock(pass_)
         self._give_turns()
-        self._place_homeless()
+        self._assign_passes()
         for pass_ in [pass_ for pass_ in self.passes if not pass_.cursors]:
             if len(self.passes) > _KEPT_PASSES and now - pass_.vacated_at >= self.policy.stall_timeout:
                 self.retire(pass_)
@@ -128,7 +133,7 @@ class Schedule:
     def queue(self) -> list[Cursor]:
         """The trainers that are waiting for a pass, in the order in which they get one."""
         waiting = [cursor for cursor in self.cursors if cursor.home is None and cursor.is_waiting]
-        return sorted(waiting, key=self._waited, reverse=True)
+        return sorted(waiting, key=self._seconds_waited, reverse=True)
 
     def _read(self, cursor: Cursor, max_rows: int) -> Rows | Wait:
         if cursor.home is None:
@@ -146,7 +151,7 @@ class Schedule:
         return rows
 
     def _merge(self, cursor: Cursor, home: Pass) -> Pass:
-        """Moves it to the furthest window that has its place. Only a trainer that is reading does, and so keeps up."""
+        """Moves a cursor to the furthest window that has its place. Only reading does so, as a paused one would lag."""
         for pass_ in self.passes:
             window = pass_.window
             is_further = window.start <= cursor.position and window.end > home.window.end
@@ -172,9 +177,9 @@ class Schedule:
     def _wants_rows(self, pass_: Pass) -> bool:
         if pass_.window.finished or pass_.is_suspended or (not pass_.cursors and (self.cursors or pass_.has_served)):
             return False
-        if self.policy.reads_link and (self._holding_start or not pass_.cursors):
+        if self.policy.reads_link and (self._awaits_min_trainers or not pass_.cursors):
             return False
-        return pass_.supply < _FILLED_AHEAD and not pass_.blockers
+        return pass_.share_ready < _FILLED_AHEAD and not pass_.blockers
 
     def _choose(self, passes: list[Pass]) -> Pass | None:
         if len(passes) < 2:
@@ -188,30 +193,30 @@ class Schedule:
 
     # Trainers that are in the way.
 
-    def _silence(self, cursor: Cursor) -> float:
+    def _seconds_since_read(self, cursor: Cursor) -> float:
         return self._now - cursor.read_at
 
-    def _waited(self, cursor: Cursor) -> float:
+    def _seconds_waited(self, cursor: Cursor) -> float:
         return 0.0 if cursor.waiting_since is None else self._now - cursor.waiting_since
 
     def _longest_wait(self, pass_: Pass) -> float:
-        return max(map(self._waited, pass_.cursors), default=0.0)
+        return max(map(self._seconds_waited, pass_.cursors), default=0.0)
 
     def _is_overdue(self, pass_: Pass) -> bool:
         return self._longest_wait(pass_) >= self.policy.stall_timeout
 
     def _unblock(self, pass_: Pass) -> None:
+        """If slow trainers hold others back, moves the slow ones to a pass of their own or to the queue."""
         held = [cursor for cursor in pass_.cursors if cursor.is_waiting and cursor.position >= pass_.window.end]
         if not (held and (blockers := pass_.blockers)):
             return
-        if stalled := [cursor for cursor in blockers if self._silence(cursor) >= self.policy.stall_timeout]:
+        if stalled := [cursor for cursor in blockers if self._seconds_since_read(cursor) >= self.policy.stall_timeout]:
             self._evict(pass_, stalled)
         elif self._parting_helps(pass_, held, blockers) and self._make_room(take_paused=True, but=pass_):
             self._part(pass_)
-        elif max(map(self._waited, held)) >= self.policy.stall_timeout:
-            self._evict(
-                pass_, [cursor for cursor in blockers if not cursor.is_waiting]
-            )  # The others are about to read.
+        elif max(map(self._seconds_waited, held)) >= self.policy.stall_timeout:
+            # A blocker that is waiting is about to read, and so to make room by itself.
+            self._evict(pass_, [cursor for cursor in blockers if not cursor.is_waiting])
 
     def _parting_helps(self, pass_: Pass, held: list[Cursor], blockers: list[Cursor]) -> bool:
         if self.policy.reads_recording or pass_.spare_seconds >= self._refill_seconds:
@@ -220,10 +225,10 @@ class Schedule:
             return True
         # A client that was left open, as when a notebook's cell is run again, is not worth waiting for.
         is_new = any(self._now - cursor.joined_at < self.policy.stall_timeout for cursor in held)
-        return is_new and all(self._silence(cursor) >= _PAUSE_SECONDS for cursor in blockers)
+        return is_new and all(self._seconds_since_read(cursor) >= _PAUSE_SECONDS for cursor in blockers)
 
     def _part(self, pass_: Pass) -> None:
-        """Those behind take the window with them, so they have rows to read while their own buffer fills."""
+        """Gives the slow trainers a new pass, with a copy of the window to read while its buffer fills."""
         behind = Pass(pass_.window.end, pass_.window.copy(), serving_since=self._now)
         self.passes.append(behind)
         for cursor in pass_.holders:
@@ -235,28 +240,29 @@ class Schedule:
     def _evict(self, pass_: Pass, cursors: list[Cursor]) -> None:
         for cursor in cursors:
             self._move(cursor, None)
-            if self._silence(cursor) >= self.policy.stall_timeout:
-                cursor.detached, cursor.waiting_since = True, None
+            if self._seconds_since_read(cursor) >= self.policy.stall_timeout:
+                cursor.detach()
         pass_.trim(make_room=True)  # Or they would be put straight back.
 
     # Finding a pass.
 
     def _give_turns(self) -> None:
-        while (queue := self.queue) and not self._holding_start:
+        while (queue := self.queue) and not self._awaits_min_trainers:
             first = queue[0]
-            if self._silence(first) >= self.policy.stall_timeout:
-                first.detached, first.waiting_since = True, None
+            if self._seconds_since_read(first) >= self.policy.stall_timeout:
+                first.detach()
             elif self._make_room(take_paused=True) or self._end_a_turn(first):
                 self._move(first, self._find_pass(first))
-                self._place_homeless()
+                self._assign_passes()
             else:
                 return
 
     def _end_a_turn(self, waiting: Cursor) -> bool:
+        """Closes the pass furthest ahead for a waiting trainer, if its turn is over. Returns whether it did."""
         limit = self.policy.stall_timeout
         skipping = [p for p in self.passes if all(cursor.may_skip for cursor in p.cursors) and not waiting.may_skip]
         furthest = max(skipping or self.passes, key=lambda pass_: pass_.window.end)
-        waited = self._waited(waiting)
+        waited = self._seconds_waited(waiting)
         if furthest.is_suspended and self._now - furthest.stepped_at >= limit:
             is_over = True
         elif furthest.serving_since is None or self._longest_wait(furthest) > waited:
@@ -275,29 +281,32 @@ class Schedule:
         if vacant and (is_full or len(self.passes) >= _KEPT_PASSES):
             self.retire(min(vacant, key=lambda pass_: pass_.window.end))
         elif is_full and take_paused:
-            silences = {p: min(map(self._silence, p.cursors)) for p in self.passes if p is not but}
-            quietest = max(silences, key=silences.__getitem__, default=None)
-            if quietest and silences[quietest] >= min(self.policy.stall_timeout, _PAUSE_SECONDS + self._refill_seconds):
-                for cursor in quietest.cursors:
-                    cursor.detached, cursor.waiting_since = True, None
-                self.retire(quietest)
+            pauses = {p: min(map(self._seconds_since_read, p.cursors)) for p in self.passes if p is not but}
+            paused = max(pauses, key=pauses.__getitem__, default=None)
+            if paused and pauses[paused] >= min(self.policy.stall_timeout, _PAUSE_SECONDS + self._refill_seconds):
+                for cursor in paused.cursors:
+                    cursor.detach()
+                self.retire(paused)
         return len(self.passes) < self.max_passes
 
-    def _place_homeless(self) -> None:
-        homeless = [cursor for cursor in self.cursors if cursor.home is None and not cursor.detached]
-        for cursor in sorted(homeless, key=lambda cursor: (cursor.live, cursor.may_skip, cursor.position)):
+    def _assign_passes(self) -> None:
+        """Gives a pass to each cursor that has none, where one can be had without taking it from others."""
+        unassigned = [cursor for cursor in self.cursors if cursor.home is None and not cursor.detached]
+        for cursor in sorted(unassigned, key=lambda cursor: (cursor.live, cursor.may_skip, cursor.position)):
             self._move(cursor, self._join_running(cursor) or self._find_pass(cursor))
 
     def _join_running(self, cursor: Cursor) -> Pass | None:
-        running = [pass_ for pass_ in self.passes if pass_.cursors]
+        """For `start="live"`: puts the cursor at the oldest row of the furthest pass that has trainers."""
         if not cursor.live:
             return None
         cursor.live = False
+        running = [pass_ for pass_ in self.passes if pass_.cursors]
         joined = max(running, key=lambda pass_: (pass_.has_served, pass_.window.end), default=None)
         cursor.position = joined.window.start if joined else BEGINNING
         return joined
 
     def _find_pass(self, cursor: Cursor) -> Pass | None:
+        """A pass that has the cursor's place or will soon reach it, or else a new one if there is room."""
         position, reach = cursor.position, self.policy.reach_rows
         behind = [p for p in self.passes if p.window.start <= position and position.row - p.window.end.row <= reach]
         if behind:

@@ -33,20 +33,22 @@ class RankSlice:
 
 
 class Trainer:
-    """A cursor, and the waiting that goes with it.
+    """The server's side of one trainer: it reads rows at the trainer's cursor, and waits when there are none.
 
-    While there are no rows it says why, several times a second, and whether all is well. All is well while the trainer
-    is held on purpose or the harvest moves. The client's `timeout` runs only otherwise, so it ends a hang and nothing
-    else. Its methods raise `PositionError` if the stream has no such place.
+    While it waits it reports the reason several times a second, and whether the wait is healthy: that is, whether the
+    trainer is held on purpose or the harvest is moving. The client's `timeout` runs only during other waits, so it ends
+    a hang and nothing else. The methods raise `PositionError` if the stream has no such place.
     """
 
     def __init__(self, loop: HarvestLoop, cursor: Cursor, is_validation: bool) -> None:
         self.cursor = cursor
         self.seconds_starved = Meter()
+        """Time spent waiting for the harvester."""
         self.seconds_held = Meter()
+        """Time spent waiting for other trainers, or for a pass."""
         self.rows_left_out = 0
         self.waiting = ""
-        """Why it gets no rows, once that has lasted for a heartbeat."""
+        """Why the trainer gets no rows, once that has lasted for a heartbeat."""
         self._loop, self._schedule, self._is_validation = loop, loop.schedule, is_validation
         self._steps_reported = loop.steps_done
         self._next_log = _FIRST_LOG_SECONDS
@@ -73,11 +75,11 @@ class Trainer:
             self._schedule.settle(time.monotonic())  # At once, before the window that has it can move on.
 
     def note_reading(self) -> None:
-        """A trainer that reads from many shards may need no row of this one for long, and yet has not stalled."""
+        """Counts the trainer as active though it asks for no rows, as while it evaluates or reads other shards."""
         self.cursor.read_at = time.monotonic()
 
     async def next_runs(self, max_rows: int, say_waiting: SayWaiting) -> tuple[list[tuple[Rows, int]], bool]:
-        """As many rows as are ready, each run with the rows skipped before it; and whether the stream ends there."""
+        """The rows that are ready, each run with the count of rows skipped before it, and whether the stream ends."""
         runs: list[tuple[Rows, int]] = []
         skipped, said_at = self.cursor.skipped_rows, time.monotonic()
         while max_rows:
@@ -94,7 +96,7 @@ class Trainer:
     async def next_slice(
         self, global_batch: int, own: range, say_waiting: SayWaiting, keeps_last_rows: bool = False
     ) -> RankSlice | None:
-        """None at the end of the stream.
+        """The rows `own` of the next global batch, or None at the end of the stream.
 
         Every rank walks the whole global batch before it is sent its part, so that all get the same number.
         """
@@ -153,7 +155,7 @@ class Trainer:
         return now
 
     def _explain(self, wait: Wait) -> tuple[str, bool]:
-        """The reason, and whether all is well."""
+        """The reason for a wait, and whether the wait is healthy."""
         schedule, home = self._schedule, self.cursor.home
         if wait is Wait.MIN_TRAINERS:
             return f"{len(schedule.cursors)} of min_trainers = {schedule.policy.min_trainers} have connected", True

@@ -10,7 +10,7 @@ from activation_server.stream.rows import Position, Rows
 
 
 class Window:
-    """Holds every row from `start` to `end`, and lets go of the oldest once it is past `limit` bytes."""
+    """The rows of the stream from `start` to `end`. The oldest are dropped once they pass `limit` bytes."""
 
     def __init__(self, start: Position, limit: float = math.inf) -> None:
         self._limit = limit
@@ -26,11 +26,11 @@ class Window:
         return self._bytes_before[-1] - self._bytes_before[0]
 
     def share_from(self, position: Position) -> float:
-        """How much of the limit must be kept for a trainer that is there."""
+        """The share of the limit that the rows from `position` on take up."""
         return (self._bytes_before[-1] - self._bytes_before[self._run_at(position)]) / self._limit
 
     def copy(self) -> Self:
-        """The two share the rows that are there now."""
+        """A window that grows apart from this one. The rows that are here already are shared, and not copied."""
         other = copy.copy(self)
         other._runs, other._ends, other._bytes_before = self._runs.copy(), self._ends.copy(), self._bytes_before.copy()
         return other
@@ -43,7 +43,7 @@ class Window:
             self._ends.append(_place(rows.end))
 
     def trim(self, needed: Position, make_room: bool = False) -> None:
-        """Drops the oldest runs until it fits the limit, or is below it, but no row from `needed` on."""
+        """Drops the oldest runs before `needed` until the window fits its limit, or with `make_room` is below it."""
         while self.n_bytes > self._limit - make_room and self._runs[0].end <= needed:
             self.start = self._runs.popleft().end
             self._ends.popleft()
