@@ -151,8 +151,7 @@ def test_a_model_that_the_hub_withholds_is_named(status, code, message, settings
 
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        template = f"http://127.0.0.1:{hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         with pytest.raises(InputError, match=f"'lab/model' .*{message}"):
             stream_of(settings, models=[{"name": "lab/model", "revision": "step1"}])
         hub.shutdown()

@@ -1,17 +1,17 @@
 """Finds each model and adapter, and pins it to its content, without loading any weights."""
 
 import functools
+import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from activation_server.config import Config, Model
 from activation_server.errors import InputError, one_line
 from activation_server.models.hooks import Hook, expand
-from activation_server.storage import hub_client, outages, revisions
+from activation_server.storage import hub_files, outages, revisions
 from activation_server.storage.digests import digest_whole_files
 
 _CONTENT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "modeling*.py")
@@ -37,7 +37,21 @@ class Snapshot:
         if not self.commit:
             return Path(self.name, self.subfolder)
         files = [str(PurePosixPath(self.subfolder, pattern)) for pattern in patterns]
-        return Path(snapshot_download(self.name, revision=self.commit, allow_patterns=files), self.subfolder)
+        return hub_files.download(self.name, self.commit, files) / self.subfolder
+
+    def settings_folder(self) -> Path:
+        """A model's folder, with its config, tokenizer and code."""
+        return hub_files.download_settings(self.name, self.commit) if self.commit else Path(self.name)
+
+    def weights_folder(self) -> Path:
+        """The same folder, with the weights too, in the first format that it has."""
+        folder = self.settings_folder()
+        for name in ("model.safetensors", "pytorch_model.bin") if self.commit else ():
+            index = folder / f"{name}.index.json"
+            shards = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else []
+            if (self.folder(name, *set(shards)) / name).is_file() or shards:
+                break
+        return folder
 
 
 @dataclass(frozen=True)
@@ -74,12 +88,11 @@ class Checkpoint:
 
     @property
     def load_options(self) -> dict[str, Any]:
-        """Keyword arguments for any `from_pretrained(checkpoint.base.name)`."""
-        return {"revision": self.base.commit, "trust_remote_code": self.trust_remote_code}
+        """Keyword arguments for `load_tokenizer`."""
+        return {"revision": self.base.commit, "trust_remote_code": self.trust_remote_code, "config": self.architecture}
 
 
 def resolve_checkpoints(config: Config) -> list[Checkpoint]:
-    hub_client.install()
     checkpoints = [_resolve(entry, config.trust_remote_code) for entry in config.models]
     return [_with_hooks(each, each.entry.hook_point or config.hook_point) for each in checkpoints]
 
@@ -102,13 +115,14 @@ def _resolve(entry: Model, trust_remote_code: bool) -> Checkpoint:
         subfolder = entry.adapter_subfolder or ""
         adapter = _snapshot("adapter", entry.adapter, entry.adapter_revision, subfolder, "adapter_config.json")
     try:
-        architecture = AutoConfig.from_pretrained(base.name, revision=base.commit, trust_remote_code=trust_remote_code)
+        architecture = AutoConfig.from_pretrained(base.settings_folder(), trust_remote_code=trust_remote_code)
     except Exception as error:  # A field of the wrong type raises an error of the hub library's own.
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"model {entry.name!r} runs code of its own. Set trust_remote_code = true if you trust it."
             ) from error
         raise InputError(f"the config of model {entry.name!r} cannot be read: {one_line(error)}") from error
+    architecture.name_or_path = base.name  # transformers chooses some tokenizers by the hub's name.
     return Checkpoint(entry, base, adapter, architecture, trust_remote_code)
 
 
@@ -117,10 +131,11 @@ def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settin
         if revision:
             raise InputError(f"{kind} {name!r} is a local folder, so it has no revision {revision!r}.")
         return _local_snapshot(kind, Path(name).expanduser(), subfolder, settings_file)
-    download = functools.partial(hf_hub_download, name, settings_file, subfolder=subfolder or None, revision=revision)
     full_name = "" if "/" in name else " A name on the hub needs its full owner/name, as in 'EleutherAI/pythia-70m'."
     try:
-        path = Path(outages.retry(hub_client.HUB, download))
+        commit = hub_files.resolve(name, revision)
+        snapshot = Snapshot(name, commit, subfolder, f"{name}@{commit}" + (f"/{subfolder}" if subfolder else ""))
+        folder = snapshot.folder(settings_file)
     except GatedRepoError as error:
         raise InputError(
             f"{kind} {name!r} is gated. Accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
@@ -140,10 +155,11 @@ def _snapshot(kind: str, name: str, revision: str | None, subfolder: str, settin
             f"Hub{'' if full_name else ' (a gated model needs HF_TOKEN)'}: {one_line(error.__cause__ or error)}"
             + full_name
         ) from error
-    commit = path.parents[len(Path(subfolder).parts)].name  # The cache's layout is snapshots/<commit>/<file>.
+    if not (folder / settings_file).is_file():
+        raise InputError(f"{kind} {name!r} has no {PurePosixPath(subfolder, settings_file)} on the Hugging Face Hub.")
     key = "adapter_revision" if kind == "adapter" else "revision"
     revisions.suggest_pin(f"{kind} {name!r}", key, revision, commit)
-    return Snapshot(name, commit, subfolder, f"{name}@{commit}" + (f"/{subfolder}" if subfolder else ""))
+    return snapshot
 
 
 def _local_snapshot(kind: str, root: Path, subfolder: str, settings_file: str) -> Snapshot:

@@ -60,13 +60,13 @@ def load_model(
     try:
         with _quiet_transformers(), unmapped_models(), _placed(places, unused, unread):
             model, report = AutoModelForCausalLM.from_pretrained(
-                checkpoint.base.name,
+                checkpoint.base.weights_folder(),
                 config=copy.deepcopy(checkpoint.architecture),
                 dtype=dtype,
                 attn_implementation="eager",
                 device_map={"": places[""]},
                 output_loading_info=True,
-                **checkpoint.load_options,
+                trust_remote_code=checkpoint.trust_remote_code,
             )
     except torch.OutOfMemoryError:
         raise

@@ -3,13 +3,15 @@
 import contextlib
 import email.utils
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from activation_client.core.reminder import Reminder
 from activation_server.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
@@ -39,23 +41,29 @@ class GaveUp(InputError):
 
 @dataclass(frozen=True)
 class _Fault:
+    """One failed attempt that may succeed later."""
+
     summary: str
     retry_after: float = 0.0
+    is_rate_limit: bool = False
 
 
 @dataclass(eq=False)
 class _Outage:
+    """A run of failed attempts."""
+
     place: str
     fault: _Fault
     began: float
-    logged: float | None = None
+    reminder: Reminder = field(default_factory=lambda: Reminder(0, _LOG_SECONDS))
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.began
 
     def __str__(self) -> str:
-        return f"{self.place} has been unreachable for {_duration(self.seconds)} (last error: {self.fault.summary})"
+        state = "rate-limiting this machine" if self.fault.is_rate_limit else "unreachable"
+        return f"{self.place} has been {state} for {_duration(self.seconds)} (last error: {self.fault.summary})"
 
 
 _lock = threading.Lock()
@@ -87,8 +95,11 @@ def until(stop: threading.Event) -> Iterator[None]:
         _stop.reset(token)
 
 
-def retry(place: str, attempt: Callable[[], T]) -> T:
-    """Calls `attempt` until it returns, or raises an error that cannot pass. `place` names what it depends on."""
+def retry(place: str, attempt: Callable[[], T], limit: float | None = None) -> T:
+    """Calls `attempt` until it returns, or raises an error that cannot pass. `place` names what it depends on.
+
+    `limit` shortens the wait to that many seconds, except for a rate limit, which shows that `place` is there.
+    """
     outage, pause = None, _FIRST_PAUSE_SECONDS
     try:
         while True:
@@ -99,7 +110,8 @@ def retry(place: str, attempt: Callable[[], T]) -> T:
                     raise
                 outage = outage or _begin(place, fault)
                 outage.fault = fault
-                _wait(outage, max(pause, fault.retry_after), error)
+                seconds = LIMIT_SECONDS if limit is None or fault.is_rate_limit else limit
+                _wait(outage, max(pause, fault.retry_after), seconds, error)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
                 if outage:
@@ -117,12 +129,11 @@ def _begin(place: str, fault: _Fault) -> _Outage:
         return _outages[-1]
 
 
-def _wait(outage: _Outage, pause: float, error: Exception) -> None:
-    if outage.seconds >= LIMIT_SECONDS:
+def _wait(outage: _Outage, pause: float, limit: float, error: Exception) -> None:
+    if outage.seconds + pause >= limit:
         raise GaveUp(f"{outage}. Check this machine's network, and start again once it is back.") from error
-    if outage.logged is None or outage.seconds - outage.logged >= _LOG_SECONDS:
-        outage.logged = outage.seconds
-        logger.warning("Trying again for up to %s: %s.", _duration(LIMIT_SECONDS), outage)
+    if outage.reminder.is_due(outage.seconds):
+        logger.warning("Trying again for up to %s: %s.", _duration(limit), outage)
     if (_stop.get() or threading.Event()).wait(pause):
         raise GaveUp(f"{outage}, and the server has stopped trying.") from error
 
@@ -137,7 +148,11 @@ def _fault_of(error: BaseException) -> _Fault | None:
             return _Fault(f"{type(link).__name__}: {one_line(link):.200}")
         status, headers = _answer(link)
         if isinstance(status, int) and status >= 400:
-            return _Fault(f"HTTP {status}", _retry_after(headers)) if status_can_pass(status) else None
+            if status not in (408, 429) and status < 500:
+                return None
+            pause = _retry_after(headers, status)
+            asked = f", which asks for a pause of {_duration(pause)}" if pause > 0 else ""
+            return _Fault(f"HTTP {status}{asked}", pause, is_rate_limit=status == 429)
     return None
 
 
@@ -160,9 +175,10 @@ def _answer(error: BaseException) -> tuple[object, Mapping[str, str]]:
     return next(filter(None, statuses), None), getattr(holder, "headers", None) or {}
 
 
-def _retry_after(headers: Mapping[str, str]) -> float:
-    """The header is a number of seconds, or a date."""
-    value = headers.get("retry-after", "")
+def _retry_after(headers: Mapping[str, str], status: int) -> float:
+    """`Retry-After` is a number of seconds, or a date. The hub sends `RateLimit: "api";r=0;t=SECONDS` instead."""
+    reset = re.search(r";\s*t=(\d+)", headers.get("ratelimit", "")) if status == 429 else None
+    value = headers.get("retry-after") or (reset[1] if reset else "")
     try:
         seconds = int(value) if value.isdigit() else email.utils.parsedate_to_datetime(value).timestamp() - time.time()
     except ValueError:

@@ -8,6 +8,7 @@ from typing import Any
 
 from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
+from activation_server.storage import hub_files
 
 logger = logging.getLogger(__name__)
 
@@ -18,12 +19,14 @@ _ADAPTER_FILES = (*_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_templa
 def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     """None for a model that comes without one."""
     folder = Path(name).expanduser()
-    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-        return None
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(folder) if folder.is_dir() else name, **options)
+        if not folder.is_dir():
+            folder = hub_files.download_settings(name, hub_files.resolve(name, options.get("revision")))
+        if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            return None
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(str(folder), **options)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise InputError(f"the tokenizer of {name!r} cannot be loaded: {one_line(error)}") from error
     if backend := getattr(tokenizer, "backend_tokenizer", None):  # tokenizer.json may carry its last use's settings.
