@@ -31,24 +31,31 @@ class Break:
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
+    """A simulated trainer. With `idle_from` it stops reading at that row, stays connected, and never finishes."""
+
     rows_per_second: float
     starts_at: float = 0.0
     ranks: int = 1
     breaks: tuple[Break, ...] = ()
+    idle_from: float = math.inf
 
 
 @dataclass(frozen=True)
 class Outcome:
-    finishing_times: list[float]
+    """What a simulated sweep took."""
+
+    finishing_times: dict[Trainer, float]
     harvested_rows: int
     longest_wait: float
 
     @property
     def mean_time(self) -> float:
-        return sum(self.finishing_times) / len(self.finishing_times)
+        return sum(self.finishing_times.values()) / len(self.finishing_times)
 
 
 class Server(Protocol):
+    """A policy for sharing the harvester, as the simulation drives it."""
+
     def connect(self, trainer: Trainer, row: int, now: float) -> None: ...
 
     def disconnect(self, trainer: Trainer, has_finished: bool) -> None: ...
@@ -177,20 +184,22 @@ class _Run:
 
 @dataclass
 class Simulation:
+    """The clock, the harvester and the trainers' loops, around one `Server`."""
+
     server: Server
     n_rows: int
     _now: float = 0.0
     _events: list[tuple[float, int, _Run]] = field(default_factory=list)
     _order: "itertools.count[int]" = field(default_factory=itertools.count)
     _waiting: list[_Run] = field(default_factory=list)
-    _finishing_times: list[float] = field(default_factory=list)
+    _finishing_times: dict[Trainer, float] = field(default_factory=dict)
     _longest_wait: float = 0.0
 
     def run(self, trainers: list[Trainer]) -> Outcome:
         for trainer in trainers:
             self._wake_at(trainer.starts_at, _Run(trainer, sorted(trainer.breaks, key=lambda each: -each.row)))
-        harvested_rows = 0
-        while len(self._finishing_times) < len(trainers):
+        harvested_rows, n_finishing = 0, sum(trainer.idle_from >= self.n_rows for trainer in trainers)
+        while len(self._finishing_times) < n_finishing:
             if chosen := self.server.begin_step(self._now):
                 self._run_trainers_until(self._now + BLOCK_ROWS / HARVEST_ROWS_PER_SECOND)
                 self.server.finish_step(chosen, self._now)
@@ -225,7 +234,9 @@ class Simulation:
         run.busy_until = begins_at + BLOCK_ROWS / run.trainer.rows_per_second
         if run.row >= self.n_rows:
             self.server.disconnect(run.trainer, has_finished=True)
-            return self._finishing_times.append(run.busy_until)
+            self._finishing_times[run.trainer] = run.busy_until
+        if run.row >= min(self.n_rows, run.trainer.idle_from):
+            return
         if run.breaks and run.breaks[-1].row <= run.row:
             taken = run.breaks.pop()
             run.busy_until += taken.seconds

@@ -1,16 +1,29 @@
 """The schedule against two plain policies, on simulated sweeps of eight trainers at the Gemma config's sizes."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from benchmarks.simulation import Break, Outcome, Plain, Scheduled, Simulation, Trainer
+from benchmarks.simulation import (
+    HARVEST_ROWS_PER_SECOND,
+    REFILL_ROWS,
+    Break,
+    Outcome,
+    Plain,
+    Scheduled,
+    Simulation,
+    Trainer,
+)
 
 N_ROWS = 400_000_000
 N_TRAINERS = 8
 TARGET = 1.1
+NOTEBOOK_TARGET = 1.25
+"""In refills."""
+NOTEBOOK_ROWS = (10 + 8) * 4096  # Ten batches, and eight more that its client prefetches.
 ROWS_BETWEEN_PAUSES = 20_000_000
 ROWS_BETWEEN_PREEMPTIONS = 100_000_000
 ROWS_BETWEEN_CHECKPOINTS = 10_000_000
@@ -72,6 +85,8 @@ SWEEPS: dict[str, Callable[[random.Random, float, int, int], Trainer]] = {
 
 @dataclass(frozen=True)
 class Comparison:
+    """One sweep's outcomes under the two plain policies and under the schedule."""
+
     lockstep: Outcome
     own_passes: Outcome
     enough_passes: Outcome
@@ -89,11 +104,64 @@ def compare(sweep: str, load: str, n_rows: int = N_ROWS, seed: int = 0) -> Compa
     return Comparison(*(Simulation(server, n_rows).run(trainers) for server in servers))
 
 
+def _steady_sweep(load: str, n_rows: int) -> tuple[list[Trainer], float]:
+    """Seven trainers that start together and never pause, and about how long they take."""
+    seconds = n_rows / min(SPEEDS[load], HARVEST_ROWS_PER_SECOND)
+    return [Trainer(SPEEDS[load]) for _ in range(N_TRAINERS - 1)], seconds
+
+
+def _last_to_finish(these: list[Trainer], beside: list[Trainer], max_passes: int, n_rows: int) -> float:
+    outcome = Simulation(Scheduled(max_passes), n_rows).run(these + beside)
+    return max(outcome.finishing_times[trainer] for trainer in these)
+
+
+def cost_of_a_late_trainer(load: str, max_passes: int, n_rows: int = N_ROWS) -> float:
+    """When the others finish if one starts half a stream late, over when they would if all had waited for it."""
+    others, seconds = _steady_sweep(load, n_rows)
+    late = replace(others[0], starts_at=seconds / 2)
+    waiting = [replace(trainer, starts_at=late.starts_at) for trainer in [*others, late]]
+    together = Simulation(Plain([waiting]), n_rows).run(waiting)
+    return _last_to_finish(others, [late], max_passes, n_rows) / together.mean_time
+
+
+def cost_of_a_notebook(load: str, max_passes: int, n_rows: int = N_ROWS) -> float:
+    """How many refills later the others finish if a notebook reads ten batches and sits idle.
+
+    That is the worse of two cases: it comes with them, and so shares their pass, or it comes halfway.
+    """
+    n_rows //= 10  # The cost is paid once, so a longer stream shows no more.
+    others, seconds = _steady_sweep(load, n_rows)
+    notebooks = [Trainer(math.inf, starts_at, idle_from=NOTEBOOK_ROWS) for starts_at in (0, seconds / 2)]
+    worst = max(_last_to_finish(others, [notebook], max_passes, n_rows) for notebook in notebooks)
+    return (worst - _last_to_finish(others, [], max_passes, n_rows)) / (REFILL_ROWS / HARVEST_ROWS_PER_SECOND)
+
+
+LATECOMERS = {
+    "half a stream late, against waiting for it": (cost_of_a_late_trainer, TARGET),
+    "an idle notebook, in refills": (cost_of_a_notebook, NOTEBOOK_TARGET),
+}
+
+
+def _verdict(label: str, worst: float, target: float) -> str:
+    return f"{label}: {worst:.2f}  at most {target}: {'met' if worst <= target else 'MISSED'}"
+
+
+def _latecomer_lines(pool: ProcessPoolExecutor, n_rows: int) -> list[str]:
+    lines = [f"{'What a latecomer costs the others':54}{'a pass each':>12}{'two passes':>12}"]
+    for name, (cost, target) in LATECOMERS.items():
+        runs = {load: [pool.submit(cost, load, passes, n_rows) for passes in (N_TRAINERS, 2)] for load in SPEEDS}
+        costs = {load: [each.result() for each in both] for load, both in runs.items()}
+        lines += [f"{name:44}{load:10}{enough:12.2f}{two:12.2f}" for load, (enough, two) in costs.items()]
+        lines.append(_verdict(f"worst of {name}", max(map(max, costs.values())), target))
+    return lines
+
+
 def run(rounds: int, n_rows: int = N_ROWS) -> list[str]:
     """There is no clock to disturb it, so one round is enough."""
     cases = list(itertools.product(SWEEPS, SPEEDS))
     with ProcessPoolExecutor() as pool:
         comparisons = list(pool.map(compare, *zip(*cases, strict=True), itertools.repeat(n_rows)))
+        latecomers = _latecomer_lines(pool, n_rows)
     worst = max(each.ratio(each.enough_passes) for each in comparisons)
     lines = [
         "Mean finishing times of the plain policies. Then, for the schedule with a pass for each trainer and with two:",
@@ -107,4 +175,4 @@ def run(rounds: int, n_rows: int = N_ROWS) -> list[str]:
             for outcome in (each.enough_passes, each.two_passes)
         )
         lines.append(f"{sweep:33}{load:10}{plain}{ours}")
-    return [*lines, f"worst with a pass each: {worst:.2f}  at most {TARGET}: {'met' if worst <= TARGET else 'MISSED'}"]
+    return [*lines, _verdict("worst with a pass each", worst, TARGET), *latecomers]

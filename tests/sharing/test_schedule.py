@@ -4,6 +4,7 @@ import collections
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -167,7 +168,7 @@ class Machine(RuleBasedStateMachine):
         cursor, trainer.active_at = trainer.cursor, self.world.now
         if trainer.next_row is None:
             self.schedule.settle(self.world.now)
-            trainer.next_row = cursor.position.row
+            trainer.next_row = trainer.skipped = cursor.position.row  # The rows that it missed count as skipped.
         found = self.world.read(cursor, max_rows)
         if skipped := cursor.skipped_rows - trainer.skipped:
             assert cursor.may_skip and skipped > 0
@@ -251,6 +252,21 @@ def test_a_trailing_pass_gets_seven_steps_in_eight_and_then_merges():
     world.steps.clear()
     world.run([leader, trailer], rounds=20)
     assert world.steps == {leader.home: 20}
+
+
+@pytest.mark.parametrize(
+    ("pace", "policy", "slows"), [(1, {}, True), (4, {}, False), (1, {"reads_recording": True}, False)]
+)
+def test_a_late_trainer_is_charged_only_while_others_wait_for_a_harvest_because_of_it(pace, policy, slows):
+    world = World(**policy)
+    early = world.join(0)
+    world.train({early: pace}, seconds=60)
+    late = world.join(0)
+    world.train({early: pace, late: pace}, seconds=10)
+
+    assert early.seconds_others_waited == 0
+    # The late one gets seven steps in eight, and during the first of them the other is still training.
+    assert late.seconds_others_waited == (pytest.approx(10 * 6 / 8, abs=0.5) if slows else 0)
 
 
 def test_with_no_pass_to_spare_a_stalled_cursor_holds_others_for_the_stall_timeout_and_then_continues_exactly():

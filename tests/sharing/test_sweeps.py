@@ -97,6 +97,17 @@ def test_a_job_whose_ranks_wait_for_an_evaluation_goes_on_aligned(numbered, conn
     assert numbers(found) == list(range(3500)) and all(each.goes_on(100) for each in others)
 
 
+def test_the_log_says_once_that_a_late_trainer_slows_the_others_and_names_the_remedies(numbered, looping):
+    server = numbered(fill_steps=100, step_seconds=0.02, step_rows=50)
+    looping(server.address, name="early").goes_on(1000)
+    late = looping(server.address, name="late")
+    late.goes_on(100)
+
+    [line] = [line for line in server.stderr.splitlines() if "started late" in line]
+    assert all(words in line for words in ("'late'", "slows the other", "--record", 'start="live"'))
+    assert is_whole(late.rows)
+
+
 def test_a_wait_for_a_pass_is_progress_and_is_explained_everywhere(numbered, connect, looping, background, caplog):
     server = numbered(max_passes=1)
     looping(server.address).goes_on(3000)
@@ -159,3 +170,10 @@ def test_in_a_short_simulation_the_schedule_is_near_the_better_plain_policy(swee
     found = sweeps.compare(sweep, load, n_rows=20_000_000)
 
     assert found.ratio(found.enough_passes) <= sweeps.TARGET
+
+
+@pytest.mark.parametrize("scenario", sweeps.LATECOMERS)
+def test_in_a_short_simulation_a_latecomer_costs_a_busy_harvesters_trainers_little(scenario):
+    cost, target = sweeps.LATECOMERS[scenario]
+
+    assert 0.1 < cost("no room", max_passes=2, n_rows=40_000_000) <= target

@@ -35,6 +35,10 @@ class Cursor:
     """When the trainer last asked for rows, whether or not it got any."""
     waiting_since: float | None = None
     skipped_rows: int = 0
+    is_late: bool = False
+    """The trainer began at the first row after the others had left it behind, and has not yet caught up."""
+    seconds_others_waited: float = 0.0
+    """How long trainers that are ahead have waited for rows while the harvester worked for this late one."""
 
     @property
     def is_waiting(self) -> bool:

@@ -64,6 +64,8 @@ class Schedule:
     def join(self, cursor: Cursor, now: float) -> None:
         """Adds a trainer. It gets a pass at the next `settle`, so that trainers that come together share one."""
         cursor.joined_at = cursor.read_at = now
+        is_start_gone = any(pass_.cursors and pass_.window.start > BEGINNING for pass_ in self.passes)
+        cursor.is_late = is_start_gone and cursor.position == BEGINNING and not (cursor.live or cursor.may_skip)
         self.cursors.append(cursor)
         if len(self.cursors) >= self.policy.min_trainers or cursor.position > BEGINNING:
             self._awaits_min_trainers = False
@@ -107,6 +109,7 @@ class Schedule:
             self._load.add_step(now - pass_.stepped_at, harvested_rows)
         else:
             self._load.add_link_step(link_seconds, harvested_rows)
+        self._charge_latecomers(pass_, now - pass_.stepped_at)
         self._assign_passes()  # Those that came during the step may need the rows that are about to go.
         pass_.window.extend(runs)
         pass_.trim()
@@ -157,6 +160,7 @@ class Schedule:
             is_further = window.start <= cursor.position and window.end > home.window.end
             if is_further and window.share_from(cursor.position) <= _TOGETHER:
                 home = pass_
+                cursor.is_late &= all(other.is_late for other in pass_.cursors)
         self._move(cursor, home)
         return home
 
@@ -173,6 +177,15 @@ class Schedule:
         for pass_ in self.passes:
             spare = pass_.spare_seconds + idle - (busy if pass_ is self._chosen else 0)
             pass_.spare_seconds = min(max(spare, 0), most) if pass_.has_served and pass_.cursors else 0
+
+    def _charge_latecomers(self, pass_: Pass, seconds: float) -> None:
+        """Counts a step against the late trainers that it served, if earlier ones were waiting meanwhile."""
+        if self.policy.reads_recording or not (late := [cursor for cursor in pass_.cursors if cursor.is_late]):
+            return
+        earlier = [cursor for cursor in self.cursors if not cursor.is_late and cursor.home is not pass_]
+        if any(cursor.is_waiting and cursor.position > pass_.window.end for cursor in earlier):
+            for cursor in late:
+                cursor.seconds_others_waited += seconds
 
     def _wants_rows(self, pass_: Pass) -> bool:
         if pass_.window.finished or pass_.is_suspended or (not pass_.cursors and (self.cursors or pass_.has_served)):
@@ -303,6 +316,7 @@ class Schedule:
         running = [pass_ for pass_ in self.passes if pass_.cursors]
         joined = max(running, key=lambda pass_: (pass_.has_served, pass_.window.end), default=None)
         cursor.position = joined.window.start if joined else BEGINNING
+        cursor.skipped_rows = cursor.position.row
         return joined
 
     def _find_pass(self, cursor: Cursor) -> Pass | None:

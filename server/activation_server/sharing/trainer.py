@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from activation_client.core.reminder import Reminder
 from activation_server.sharing.harvest_loop import HarvestLoop
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Wait
@@ -16,8 +17,7 @@ from activation_server.stream.rows import Position, Rows
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.2
-_FIRST_LOG_SECONDS = 5.0
-_LOG_EVERY_SECONDS = 30.0
+_LATECOMER_LOG_SECONDS = 1.0
 
 SayWaiting = Callable[[str, bool], Awaitable[None]]
 
@@ -51,7 +51,8 @@ class Trainer:
         """Why the trainer gets no rows, once that has lasted for a heartbeat."""
         self._loop, self._schedule, self._is_validation = loop, loop.schedule, is_validation
         self._steps_reported = loop.steps_done
-        self._next_log = _FIRST_LOG_SECONDS
+        self._reminder = Reminder()
+        self._has_logged_lateness = False
         if not is_validation:
             self._join()
 
@@ -136,8 +137,21 @@ class Trainer:
         self._loop.nudge()
         found = self._schedule.read(cursor, max_rows, time.monotonic())
         if not cursor.is_waiting:
-            self.waiting, self._next_log = "", _FIRST_LOG_SECONDS
+            self.waiting, self._reminder = "", Reminder()
+        if cursor.seconds_others_waited >= _LATECOMER_LOG_SECONDS and not self._has_logged_lateness:
+            self._log_lateness()
         return found
+
+    def _log_lateness(self) -> None:
+        self._has_logged_lateness = True
+        is_relay = self._schedule.policy.reads_link
+        log.warning(
+            "Trainer %r started late, so the stream is %s again from its first row, which slows the other trainers "
+            'until it has caught up. %sA trainer that can do without the earlier rows can pass start="live".',
+            self.cursor.name,
+            "fetched" if is_relay else "harvested",
+            "" if is_relay else "Serve with --record to harvest each row only once. ",
+        )
 
     async def _wait(self, wait: Wait, said_at: float, say_waiting: SayWaiting) -> float:
         began = time.monotonic()
@@ -148,8 +162,7 @@ class Trainer:
             return said_at
         self.waiting, healthy = self._explain(wait)
         waited = now - (self.cursor.waiting_since or now)
-        if waited >= self._next_log and wait is not Wait.HARVEST:
-            self._next_log = waited + _LOG_EVERY_SECONDS
+        if wait is not Wait.HARVEST and self._reminder.is_due(waited):
             log.info("Trainer %r has waited for %.0f s: %s", self.cursor.name, waited, self.waiting)
         await say_waiting(self.waiting, healthy)
         return now
