@@ -1,4 +1,3 @@
-import json
 import math
 
 import numpy as np
@@ -112,24 +111,17 @@ def test_given_factors_are_applied_as_they_are(settings):
     assert torch.equal(scaled, raw * torch.tensor([[2.0], [0.25]], dtype=torch.bfloat16))
 
 
-def test_a_restart_reads_the_estimate_saved_in_format_1(settings, tmp_path):
+def test_a_restart_reads_the_saved_estimate(settings, tmp_path):
     stream_of(settings)
     (saved,) = (tmp_path / "state" / "factors").iterdir()
     zeros = [[0.0] * tiny.D_MODEL] * 2
-    format_1 = {
-        "format": 1,
-        "mean_norms": [2, 4],
-        "norm_limits": None,
-        "mean": zeros,
-        "std": zeros,
-        "identical_sites": [],
-    }
-    saved.write_text(json.dumps(format_1))
+    saved.unlink()
+    load_or_estimate(saved, lambda: Calibration([2, 4], None, zeros, zeros, []))
 
     assert stream_of(settings).description.factors == pytest.approx([32**0.5 / 2, 32**0.5 / 4])
     assert stream_of(settings, seed=1).description.factors[0] != pytest.approx(32**0.5 / 2)
 
-    saved.write_text('{"format": 1, "mean_no')
+    saved.write_text('{"format": 2, "mean_no')
     with pytest.raises(InputError, match=r"is damaged.*Delete it"):
         stream_of(settings)
 

@@ -6,6 +6,7 @@ import numpy as np
 import tokenizers
 import transformers
 
+from activation_server.sources.conversations import Conversation
 from tests import tiny
 
 TEMPLATE = (
@@ -38,6 +39,10 @@ def sae_lens_json(tokenizer):
 def ids_of(text):
     """For printable ASCII, straight from the byte vocabulary."""
     return [_ID_OF[character] for character in text.replace(" ", "Ġ")]
+
+
+def chat_ids(vocabulary, messages):
+    return vocabulary.encode_rendered(vocabulary.template().render(Conversation(messages)))
 
 
 def write_jsonl(path, records):

@@ -20,7 +20,7 @@ CALLS = [
     {"messages": [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": each}}]}]}
     for each in ({"a": 1}, {"b": "x"})
 ]
-CASES = {  # The model, the records, and whether they are corrected.
+CASES = {  # The model, the records, and whether 0.1 misread them.
     "start-token": ("no-bos", [{"messages": TALK}], True),
     "system": ("bos", [{"system": "Arr", "messages": TALK}], True),
     "tools": ("bos", [{"tools": [{"name": "f"}], "messages": TALK}], True),

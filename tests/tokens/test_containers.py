@@ -158,7 +158,6 @@ def test_the_tokenizer_that_saelens_names_is_checked(tmp_path, base, chat, corpu
     (folder / "sae_lens.json").write_text(sae_lens_json(chat))
     assert corpus_of(path).fingerprint == unnamed
     (folder / "sae_lens.json").write_text(sae_lens_json(save_weightless(tmp_path / "other", other_tokenizer())))
-    with pytest.raises(InputError, match=r"sae_lens\.json.*whose vocabulary is not.*read_as"):
+    with pytest.raises(InputError, match=r"sae_lens\.json.*whose vocabulary is not.*set tokenizer"):
         corpus_of(path)
-    assert corpus_of({"path": path, "read_as": "0.1"}).fingerprint == unnamed
     assert corpus_of({"path": path, "tokenizer": base}).fingerprint == unnamed

@@ -15,6 +15,7 @@ from activation_server.errors import InputError
 from activation_server.tokens import sequencer
 from tests.tiny import BOS, EOS, byte_tokenizer
 from tests.tokens.helpers import (
+    chat_ids,
     everything,
     ids_of,
     rows,
@@ -178,9 +179,7 @@ def test_a_wholly_rejected_source_stops_before_it_is_all_read(read, monkeypatch)
 
 def test_chat_template_replaces_the_models(tmp_path, base, vocabulary_of):
     (tmp_path / "a.jinja").write_text("{{ messages[0].content }}!")
-    assert vocabulary_of(base, chat_template=tmp_path / "a.jinja").encode_conversation(talk("a")).tolist() == ids_of(
-        "a!"
-    )
+    assert chat_ids(vocabulary_of(base, chat_template=tmp_path / "a.jinja"), talk("a")).tolist() == ids_of("a!")
     (tmp_path / "b.jinja").write_text("{% for %}")
     with pytest.raises(InputError, match=r"b\.jinja' cannot be read"):
         vocabulary_of(base, chat_template=tmp_path / "b.jinja")
@@ -191,12 +190,12 @@ def test_special_tokens_may_be_added_but_every_model_needs_the_id(tmp_path, base
     tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>"]})
     tuned = save_weightless(tmp_path / "tuned", tokenizer, vocab_size=264)
     roomy = save_weightless(tmp_path / "roomy", byte_tokenizer(), vocab_size=264)
-    assert vocabulary_of(roomy, tuned).encode_conversation(talk("a")).tolist() == [259, *ids_of("a")]
+    assert chat_ids(vocabulary_of(roomy, tuned), talk("a")).tolist() == [259, *ids_of("a")]
     assert "differ in 1 special tokens" in caplog.text
     assert vocabulary_of(roomy, tuned).encode_text("<turn>").tolist() == [BOS, *ids_of("<turn>")]
     assert vocabulary_of(roomy, tuned, tokenizer_model=1).encode_text("<turn>").tolist() == [BOS, 259]
     with pytest.raises(InputError, match="only 259 embeddings"):
-        vocabulary_of(base, tuned).encode_conversation(talk("a"))
+        chat_ids(vocabulary_of(base, tuned), talk("a"))
 
 
 def test_a_lora_may_resize_the_embeddings(tmp_path, vocabulary_of):
@@ -216,7 +215,7 @@ def test_a_lora_may_resize_the_embeddings(tmp_path, vocabulary_of):
     tuned.save_pretrained(entry.adapter, save_embedding_layers=True)
     tokenizer.save_pretrained(entry.adapter)
 
-    ids = vocabulary_of(entry).encode_conversation(talk("a"))
+    ids = chat_ids(vocabulary_of(entry), talk("a"))
     config = Config(
         models=[entry], hook_point="blocks.1.hook_resid_pre", data=["unused"], seq_len=8, dtype="float32", device="cpu"
     )

@@ -1,4 +1,4 @@
-"""Which of a folder's files are read, today and with `read_as = "0.1"`."""
+"""Which of a folder's files are read."""
 
 import json
 import re
@@ -27,15 +27,8 @@ FOLDERS = {
     "named validation": ("0.txt 1.txt val.txt", {"validation_split": "val"}, "0.txt 1.txt"),
     "only test": ("test-0.txt test-1.txt", {}, "test-0.txt test-1.txt"),
 }
-# What release 0.1.0 gave for each: the identity, and the documents in order.
+# What release 0.1.0 gave where it chose the same files: the identity, and the documents in order.
 RELEASED = {
-    "code": ("text:00818ddebc042b46e1102d86", "train.py"),
-    "code named like splits": ("text:00818ddebc042b46e1102d86", "train.py"),
-    "numbered": ("json:7b98398d2e398544a8a21982", "test.jsonl val.jsonl 01.jsonl 00.jsonl"),
-    "a third file": ("text:6a97bffbd1e117df64b8da80", "train.txt"),
-    "eval": ("text:26d9861fcec8e47394875647", "eval.txt train.txt"),
-    "nested words": ("text:d43f883256a9c21ebfc029dd", "test/train-ride.txt train/a-test.txt"),
-    "readme": ("text:9bc2df04c54f4f0d0df92761", "a.txt b.txt README.txt LICENSE.txt"),
     "plain": ("text:ae0658366fc825b13b4fcf94", "train/0.txt train/1.txt"),
     "raw": ("text:2bcd57e8810006ef5cf2ad96", "wiki.train.raw"),
     "code with tests": ("text:410f502ec0773eb763e4b513", "model.py README.md tests/test_model.py"),
@@ -59,21 +52,17 @@ def read(path, **keys):
 
 
 @pytest.mark.parametrize("case", FOLDERS)
-def test_only_a_corrected_folder_loses_its_released_identity_and_read_as_gives_it_back(tmp_path, case):
+def test_a_folder_gives_its_training_files_or_asks_which_they_are(tmp_path, case):
     names, keys, expected = FOLDERS[case]
     path = write(tmp_path, names)
 
-    assert read(path, read_as="0.1", **keys) == RELEASED[case]
     if expected is None:
-        with pytest.raises(InputError, match=r'may be divided.*split = "train".*read_as = "0.1"'):
+        with pytest.raises(InputError, match=r'may be divided.*split = "train"'):
             read(path, **keys)
-    elif set(expected.split()) == set(RELEASED[case][1].split()):
-        assert read(path, **keys) == read(path, read_as="0.2", **keys) == RELEASED[case]
-        assert not open_source(Source(path=path, **keys)).is_corrected
     else:
-        identity, found = read(path, **keys)
-        assert sorted(found.split()) == sorted(expected.split()) and identity.endswith(" read as 0.2")
-        assert open_source(Source(path=path, **keys)).is_corrected
+        found = read(path, **keys)
+        assert sorted(found[1].split()) == sorted(expected.split())
+        assert case not in RELEASED or found == RELEASED[case]
 
 
 @pytest.mark.parametrize(("case", "training"), [("code", ["train.py"]), ("numbered", ["00.jsonl", "01.jsonl"])])

@@ -52,6 +52,7 @@ def test_restarting_from_an_earlier_commit_changes_nothing(tmp_path, corpus_of, 
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", lambda draft, final: (commits.append(draft.read_bytes()), replace(draft, final)))
         assert_reads(corpus_of(*data), expected)
+    commits = [commit for commit in commits if b'"sequences"' in commit]  # The others are notes.
     assert len(commits) > 50
     for commit in commits[::5]:
         log_file(tmp_path, "commit").write_bytes(commit)

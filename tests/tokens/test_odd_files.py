@@ -43,10 +43,11 @@ def test_the_message_names_the_true_cause(tmp_path, corpus_of, caplog, name, con
 
 
 def test_a_page_is_served_when_that_is_asked_for(tmp_path, corpus_of):
-    for name, keys in {"a.html": {"format": "text"}, "a.txt": {"read_as": "0.1"}}.items():
-        corpus = corpus_of({"path": write(tmp_path / name, "<html>"), **keys})
-        assert served(corpus.train) == tokens_of(["<html>"])
-        assert corpus.fingerprint["data[0].content"] == "text:46d45a60146994c8cf2bde06"  # As in release 0.1.0.
+    with pytest.raises(InputError, match=r'end its name in \.html and set format = "text"'):
+        corpus_of(write(tmp_path / "a.txt", "<html>"))
+    corpus = corpus_of({"path": write(tmp_path / "a.html", "<html>"), "format": "text"})
+    assert served(corpus.train) == tokens_of(["<html>"])
+    assert corpus.fingerprint["data[0].content"] == "text:46d45a60146994c8cf2bde06"  # As in release 0.1.0.
 
 
 @pytest.mark.parametrize("first", [0, 1])

@@ -103,8 +103,17 @@ def test_a_logged_list_has_no_sequence_without_a_kept_token(tmp_path, corpus_of)
     assert rows(corpus.train) == [[BOS, 5]]
 
 
+def has_no_other_padding(row):
+    """A run of BOS or EOS at a row's end is padding too, which another test covers."""
+    unpadded = np.trim_zeros(row)
+    return not any(end in ([BOS] * 2, [EOS] * 2) for end in (unpadded[:2], unpadded[-2:]))
+
+
+ROWS_OF_NINE = st.lists(st.integers(0, 6), min_size=9, max_size=9).filter(has_no_other_padding)
+
+
 @settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.integers(2, 7), st.lists(st.lists(st.integers(0, 6), min_size=9, max_size=9), max_size=5), st.booleans())
+@given(st.integers(2, 7), st.lists(ROWS_OF_NINE, max_size=5), st.booleans())
 def test_every_ordinary_token_is_served_or_counted(tmp_path_factory, corpus_of, seq_len, token_rows, direct):
     token_rows = [*token_rows, [BOS] + [6] * 8]
     path = write_rows(tmp_path_factory.mktemp("rows"), "npy" if direct else "jsonl", token_rows)

@@ -4,7 +4,7 @@ import pytest
 
 from activation_server.errors import InputError
 from tests.tiny import BOS, EOS, PAD, byte_tokenizer
-from tests.tokens.helpers import ids_of, rows, save_weightless, served, write_npy, write_texts
+from tests.tokens.helpers import chat_ids, ids_of, rows, save_weightless, served, write_npy, write_texts
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -22,20 +22,20 @@ def test_text_that_starts_with_bos_gets_no_second(base, vocabulary_of):
 
 
 def test_a_template_that_writes_bos_gives_one(base, chat, vocabulary_of):
-    assert vocabulary_of(base, chat).encode_conversation(HELLO).tolist() == [BOS, *ids_of("[user]hi"), EOS]
+    assert chat_ids(vocabulary_of(base, chat), HELLO).tolist() == [BOS, *ids_of("[user]hi"), EOS]
 
 
 def test_chat_model_chooses_the_template(tmp_path, base, chat, vocabulary_of):
     other = save_weightless(tmp_path, byte_tokenizer(chat_template="{{ messages[0].content }}!"))
-    assert vocabulary_of(chat, other).encode_conversation(HELLO).tolist() == ids_of("hi!")
-    assert len(vocabulary_of(chat, other, chat_model=0).encode_conversation(HELLO)) == len("[user]hi") + 2
+    assert chat_ids(vocabulary_of(chat, other), HELLO).tolist() == ids_of("hi!")
+    assert len(chat_ids(vocabulary_of(chat, other, chat_model=0), HELLO)) == len("[user]hi") + 2
     with pytest.raises(InputError, match="has no chat template"):
         vocabulary_of(base, chat, chat_model=0)
 
 
 def test_a_template_does_not_see_todays_date(tmp_path, vocabulary_of):
     model = save_weightless(tmp_path, byte_tokenizer(chat_template="{{ strftime_now('%d %b %Y') }}"))
-    assert vocabulary_of(model).encode_conversation(HELLO).tolist() == ids_of("26 Jul 2024")
+    assert chat_ids(vocabulary_of(model), HELLO).tolist() == ids_of("26 Jul 2024")
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_template_does_not_see_todays_date(tmp_path, vocabulary_of):
 )
 def test_a_bad_conversation_is_refused(chat, vocabulary_of, messages, cause):
     with pytest.raises(InputError, match=cause):
-        vocabulary_of(chat).encode_conversation(messages)
+        chat_ids(vocabulary_of(chat), messages)
 
 
 def test_models_may_differ_in_which_id_is_bos(tmp_path, base, vocabulary_of):

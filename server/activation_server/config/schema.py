@@ -62,8 +62,6 @@ class Source(Table):
     tokenizer: Name | None = None
     """The tokenizer that made these token ids. The source is refused unless it is the models' own."""
 
-    read_as: Literal["0.1", "0.2"] | None = None
-    """Which release's reading of this source to use, where the two differ."""
     roles: Annotated[list[Role], Field(min_length=1)] | None = None
     """Serve only these roles' tokens. The models still see the whole conversation."""
     truncate: bool = False

@@ -15,7 +15,6 @@ from activation_server.storage.digests import digest_json
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-"""Format 1 is the same without the checksum."""
 
 
 def prepare_folder(path: Path) -> None:
@@ -44,9 +43,9 @@ def load_or_estimate(path: Path, estimate: Callable[[], Calibration]) -> Calibra
 def _load(path: Path) -> Calibration:
     try:
         saved = json.loads(path.read_bytes())
-        if (found := saved.pop("format")) not in (1, FORMAT):
-            raise InputError(f"{path} has format {found}, and this version reads 1 to {FORMAT}. Upgrade, or delete it.")
-        if found > 1 and saved.pop("checksum") != digest_json(saved):
+        if (found := saved.pop("format")) != FORMAT:
+            raise InputError(f"{path} has format {found}, and this version reads {FORMAT}. Upgrade, or delete it.")
+        if saved.pop("checksum") != digest_json(saved):
             raise ValueError("its checksum does not match")
         return Calibration(**saved)
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:

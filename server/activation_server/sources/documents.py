@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -33,8 +33,6 @@ class Document:
     """How many ids its attention mask removed, if it had one."""
     tools: list[Any] | None = None
     """Those that a conversation's assistant may call."""
-    corrected: "Document | None" = None
-    """Today's reading of the record, where the fields above are release 0.1's and differ."""
 
     @property
     def kind(self) -> Kind:
@@ -45,9 +43,6 @@ class Document:
     @property
     def conversation(self) -> Conversation:
         return Conversation(self.value if isinstance(self.value, list) else [], self.tools)
-
-    def as_read(self, corrected: bool) -> "Document":
-        return self.corrected if corrected and self.corrected else self
 
     @property
     def size(self) -> int:
@@ -74,8 +69,6 @@ EMPTY = Document(None, "")
 class Documents(Protocol):
     identity: str
     """Names the content, for the fingerprint."""
-    corrects_records: bool
-    """Whether `shuffled` gives each document's `corrected` reading."""
 
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
         """Every document from `start` on, each with the bookmark that follows it."""
@@ -117,13 +110,7 @@ def read_record(value: object, record: Mapping[str, Any], column: str, wanted: s
     conversation = read_conversation(record[column], sides, is_answer)
     if conversation is None:
         return make_document(value, column, where, record.get(ATTENTION_COLUMN))
-    document = Document(conversation.messages, where, tools=conversation.tools)
-    if is_answer or conversation == (value, None):
-        return document
-    try:
-        return replace(make_document(value, column, where), corrected=document)
-    except InputError:  # Release 0.1 stopped here, so it has no reading to keep.
-        return document
+    return Document(conversation.messages, where, tools=conversation.tools)
 
 
 def make_document(value: object, column: str, where: str, attention: object = None) -> Document:
@@ -196,7 +183,7 @@ class Turn:
 
 class ShardDocuments:
     def __init__(self, documents: Documents, turn: Turn) -> None:
-        self.identity, self.corrects_records = documents.identity, documents.corrects_records
+        self.identity = documents.identity
         self._documents, self._turn = documents, turn
 
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:

@@ -26,9 +26,6 @@ class StreamedFiles:
     and how much of it has been taken.
     """
 
-    corrects_records = False
-    is_corrected = False
-    """Release 0.1 read this source otherwise."""
     tokenizer: str | None = None
     """The tokenizer that the data's own metadata names."""
 
@@ -61,7 +58,7 @@ class StreamedFiles:
             file, file_key = self._files[order[place]], derive_key(key, "file", place)
             documents = _resuming(file, file_key, skip) if file.url.startswith("hf://") else file.read(file_key, skip)
             for row, document in enumerate(documents, skip + 1):
-                yield document.as_read(self.corrects_records), (place, row)
+                yield document, (place, row)
             skip = 0
 
 

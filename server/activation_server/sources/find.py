@@ -53,7 +53,7 @@ def open_source(source: Source, validation: bool = False) -> Documents:
             _allow_keys(source, "a save_to_disk folder", {"column", *_SPLIT_KEYS})
             return _open_saved(source, path, split)
         if path.is_dir():
-            return _open_folder(source, path, split)
+            return _open_files(source, folder_files(source, path, split), _SPLIT_KEYS)
         if path.exists():
             return _open_files(source, [path], set())
         if any(mark in source.path for mark in "*?["):
@@ -83,15 +83,6 @@ def _open_saved(source: Source, folder: Path, split: str | None) -> Documents:
     return table
 
 
-def _open_folder(source: Source, folder: Path, split: str | None) -> Documents:
-    paths, is_corrected = folder_files(source, folder, split)
-    documents = _open_files(source, paths, _SPLIT_KEYS)
-    if is_corrected:
-        documents.identity += " read as 0.2"
-        documents.is_corrected = True
-    return documents
-
-
 def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Tensors | StreamedFiles:
     if not paths:
         raise InputError(f"{source.label} has no data files (looked in {os.getcwd()!r}). {_format_advice()}")
@@ -110,9 +101,8 @@ def _open_files(source: Source, paths: list[Path], keys: set[str]) -> Tensors | 
     [kind] = formats
     _allow_keys(source, f"local {kind} data", keys | _FORMAT_KEYS[kind])
     local = _local_files(paths if kind == "tensor" else [path.absolute() for path in paths])
-    if source.read_as != "0.1":
-        for file in local:
-            check_signature(file, kind, is_compressed(file.path.name))
+    for file in local:
+        check_signature(file, kind, is_compressed(file.path.name))
     if kind == "tensor":
         return Tensors(local, source, _identify(local))
     warned: set[str] = set()
@@ -146,7 +136,7 @@ def _identify(files: list[LocalFile]) -> str:
 def _allow_keys(source: Source, kind: str, keys: set[str]) -> None:
     """A key that would be ignored is a mistake about what will be read."""
     given = source.model_dump(exclude_defaults=True).keys() - {"path", "weight", "repeat", "tokenizer"}
-    given -= {"read_as", "roles", "truncate", "concatenate"}
+    given -= {"roles", "truncate", "concatenate"}
     if unused := sorted(given - keys):
         raise InputError(f"{source.label} is {kind}, so {' and '.join(unused)} would have no effect. Leave it out.")
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.sources.formats import FORMATS, FORMATS_0_1, is_code, suffix_of
+from activation_server.sources.formats import FORMATS, is_code, suffix_of
 
 logger = logging.getLogger(__name__)
 
 _TRAINING = ("train", "training")
-_HELD_OUT_0_1 = ("test", "validation", "valid", "val", "dev")
-_HELD_OUT = (*_HELD_OUT_0_1, "testing", "eval", "evaluation", "heldout", "held_out", "held-out", "holdout")
+_USUAL_HELD_OUT = ("test", "validation", "valid", "val", "dev")
+_HELD_OUT = (*_USUAL_HELD_OUT, "testing", "eval", "evaluation", "heldout", "held_out", "held-out", "holdout")
+_OFTEN_NOT_DATA = {".pth", ".npz", ".safetensors", ".bin", ".pq", ".feather", ".arrows", ".ipc"}
 _METADATA = re.compile(
     r"(.*/)?("
     r"(dataset_infos?|dataset_dict|dataset[-_]metadata|datapackage|croissant|sae_lens|state|config|meta|metadata"
@@ -26,16 +27,13 @@ _METADATA = re.compile(
 )
 
 
-def folder_files(source: Source, folder: Path, split: str | None) -> tuple[list[Path], bool]:
-    """The split's files, and whether release 0.1 served others."""
+def folder_files(source: Source, folder: Path, split: str | None) -> list[Path]:
+    """The files of the folder that hold the split's data."""
     # Unlike Path.rglob, this follows linked folders and leaves out hidden files.
     names = sorted(Path(name) for name in glob.glob("**", root_dir=folder, recursive=True))
     names = [name for name in names if not (folder / name).is_dir()]
-    data = [name for name in names if source.format or suffix_of(name.name) in FORMATS_0_1]
-    chosen = released = _split_as_0_1(source, data, split)
-    if source.read_as != "0.1":
-        data = _data(source, names)
-        chosen = _split(source, data, split)
+    data = _data(source, names)
+    chosen = _split(source, data, split)
     if others := sorted(set(names) - set(data)):
         logger.warning(
             "%s: %d files such as %r are not data, and are not read.", source.label, len(others), str(others[0])
@@ -44,8 +42,7 @@ def folder_files(source: Source, folder: Path, split: str | None) -> tuple[list[
         raise InputError(f"{source.label} has no files for split {split or 'train'!r}. Put that word in their names.")
     if split is None and len(chosen) < len(data):
         logger.info("%s is divided into splits: reading the %d files of 'train'.", source.label, len(chosen))
-    was_served = not source.dtype and len({source.format or FORMATS[suffix_of(name.name)] for name in released}) == 1
-    return [folder / name for name in chosen], was_served and chosen != released
+    return [folder / name for name in chosen]
 
 
 def _data(source: Source, names: list[Path]) -> list[Path]:
@@ -57,7 +54,8 @@ def _data(source: Source, names: list[Path]) -> list[Path]:
     if source.dtype:
         return _ending_in(others, [".bin"]) or _ending_in(others, [".npy"]) or others
     # Weights and embeddings often lie beside the data, so their endings count only where there are no others.
-    return _ending_in(others, list(FORMATS_0_1)) or _ending_in(others, list(FORMATS)) or _only_data(names)
+    usual = [suffix for suffix in FORMATS if suffix not in _OFTEN_NOT_DATA]
+    return _ending_in(others, usual) or _ending_in(others, list(FORMATS)) or _only_data(names)
 
 
 def _only_data(names: list[Path]) -> list[Path]:
@@ -84,19 +82,12 @@ def _split(source: Source, data: list[Path], split: str | None) -> list[Path]:
         f"{source.label} may be divided into splits, going by {str(example)!r}, but that does not tell where "
         f"{str(unclear[0])!r} belongs. To read only {len(training)} of its {len(data)} files, "
         f'{[str(name) for name in training[:3]]}{" and so on" if training[3:] else ""}, set split = "train". '
-        f"To read them all, set path = {_pattern(source, data)!r}. "
-        'To continue a stream of release 0.1, set read_as = "0.1".'
+        f"To read them all, set path = {_pattern(source, data)!r}."
     )
 
 
-def _split_as_0_1(source: Source, data: list[Path], split: str | None) -> list[Path]:
-    if split is None and _seems_divided(data):
-        split = "train"
-    return _without_validation(source, data if split is None else _within(data, split), split)
-
-
 def _seems_divided(data: list[Path]) -> bool:
-    return bool(_within(data, "train") and _within(data, *_HELD_OUT_0_1))
+    return bool(_within(data, "train") and _within(data, *_USUAL_HELD_OUT))
 
 
 def _is_training(name: Path) -> bool | None:

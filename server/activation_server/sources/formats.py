@@ -54,21 +54,14 @@ _COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
-FORMATS_0_1 = {
+FORMATS = {
     ".txt": "text",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".npy": "tensor",
-    ".pt": "tensor",
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".feather", ".arrows", ".ipc"], "arrow"),
+    **dict.fromkeys([".npy", ".pt", ".pth", ".npz", ".safetensors", ".bin"], "tensor"),
 }
-"""The endings that release 0.1 knew."""
-FORMATS = FORMATS_0_1 | dict.fromkeys([".pth", ".npz", ".safetensors", ".bin"], "tensor")
-FORMATS |= {".pq": "parquet", ".feather": "arrow", ".arrows": "arrow", ".ipc": "arrow"}
 _CODE = {".py", ".ipynb", ".sh", ".c", ".h", ".cc", ".cpp", ".cu", ".rs", ".go", ".java", ".js", ".jsx", ".ts", ".tsx"}
 _CODE |= {".rb", ".r", ".jl", ".lua", ".yaml", ".yml", ".toml", ".html", ".htm", ".xhtml", ".php", ".vue", ".jinja"}
 _QUOTING_ADVICE = "If its quotation marks are part of the text, set quoting = false."

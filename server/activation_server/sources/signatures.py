@@ -33,11 +33,11 @@ def check_signature(file: LocalFile, kind: str, is_compressed: bool = False) -> 
     """`kind` is the format that the file is about to be read in."""
     head = file.read(0, _HEAD_BYTES)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    anyway = ' To serve it as text all the same, as release 0.1 did, set read_as = "0.1".' if kind == "text" else ""
     for pattern, cause in _STAND_INS.items():
         if re.match(pattern, text, re.IGNORECASE):
-            raise InputError(f"{file.label} is {cause}{anyway}")
+            raise InputError(f"{file.label} is {cause}")
     if re.match(_WEB_PAGE, text, re.IGNORECASE) and not (kind == "text" and is_code(file.path)):
+        anyway = ' To serve the page itself, end its name in .html and set format = "text".' if kind == "text" else ""
         raise InputError(f"{file.label} is an HTML page, such as a failed download leaves. {_DOWNLOAD}{anyway}")
     if kind in ("text", "json", "csv") and not is_compressed:
         for start, cause in _NOT_TEXT.items():

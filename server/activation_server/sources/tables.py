@@ -30,9 +30,6 @@ class Order:
 class IndexedDocuments(ABC):
     identity: str
     size: int
-    corrects_records = False
-    is_corrected = False
-    """Release 0.1 read this source otherwise."""
     tokenizer: str | None = None
     """The tokenizer that the data's own metadata names."""
 
@@ -46,4 +43,4 @@ class IndexedDocuments(ABC):
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
         order = Order(key, self.size)
         for place in range(start[0], self.size):
-            yield self.row(order[place]).as_read(self.corrects_records), (place + 1, 0, 0, 0)
+            yield self.row(order[place]), (place + 1, 0, 0, 0)

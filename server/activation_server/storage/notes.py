@@ -1,6 +1,6 @@
 """Small files in `state_dir` that hold what was learnt from the hub or the data, so that a restart need not read it.
 
-A note is a CRC-32 in hex, then JSON. Any note can be made again, so one that is lost or damaged is no error.
+A note is checked JSON. Any note can be made again, so one that is lost or damaged is no error.
 """
 
 import json
@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 
 
 class Note:
+    """One JSON value in `state_dir`, filed under what it is about."""
+
     def __init__(self, state_dir: Path, kind: str, subject: object, folder: str = "hub") -> None:
         """`subject` is a JSON value with everything that the content depends on."""
         self._path = state_dir / folder / f"{kind}-{digest_json(subject)}.v{FORMAT_VERSION}"
@@ -29,19 +31,25 @@ class Note:
             content = self._path.read_bytes()
         except OSError:
             return None
-        if content[:8] != _checksum(content[8:]):
+        if (value := from_checked_json(content)) is None:
             logger.warning("%r is damaged, so it is made again.", str(self._path))
-            return None
-        return json.loads(content[8:])
+        return value
 
     def write(self, value: object) -> None:
-        body = json.dumps(value).encode()
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path, _checksum(body) + body)
+            write_atomically(self._path, to_checked_json(value))
         except OSError as error:
             logger.warning("state_dir cannot be written (%s), so a restart reads the source again.", one_line(error))
 
 
-def _checksum(body: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(body)
+def to_checked_json(value: object) -> bytes:
+    """A CRC-32 in hex, then the JSON that it covers."""
+    body = json.dumps(value).encode()
+    return b"%08x" % zlib.crc32(body) + body
+
+
+def from_checked_json(content: bytes) -> Any:
+    """The value that `to_checked_json` wrote, or None if `content` is damaged."""
+    body = content[8:]
+    return json.loads(body) if body and content[:8] == b"%08x" % zlib.crc32(body) else None

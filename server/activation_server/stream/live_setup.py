@@ -63,7 +63,7 @@ def set_up_live(
     log.info("The first sequence, from %s, begins %r", sample.source, vocabulary.decode(sample.ids[:64]))
     fingerprint = fingerprint_of(config, checkpoints, corpus)
     norm_rows = config.batch_size * config.norm_batches
-    saved = config.state_dir / "factors" / f"{digest_json(fingerprint)}-{norm_rows}.json"
+    saved = config.state_dir / "factors" / f"{digest_json([corpus.cache_name, fingerprint])}-{norm_rows}.json"
     prepare_folder(saved)
 
     report("loading the weights")

@@ -19,6 +19,8 @@ _STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILL_DATE + " }}
 
 
 class Rendering(NamedTuple):
+    """A conversation as its template writes it."""
+
     text: str
     roles: np.ndarray
     """uint8, one for each character."""
@@ -27,9 +29,11 @@ class Rendering(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, jinja: str | dict[str, str], is_released: bool = False) -> None:
-        """`tokenizer` gives the special tokens' names. With `is_released`, it takes what release 0.1 took."""
-        self.tokenizer, self.jinja, self._is_released = tokenizer, jinja, is_released
+    """A Jinja chat template, with the tokenizer that renders it."""
+
+    def __init__(self, tokenizer: Any, jinja: str | dict[str, str]) -> None:
+        """`tokenizer` gives the special tokens' names."""
+        self.tokenizer = tokenizer
         self.digest = digest_json([jinja, tokenizer.special_tokens_map])
         self._named = jinja if isinstance(jinja, dict) else {"default": jinja}
         self._finder = RoleFinder("".join(self._named.values()))
@@ -37,7 +41,7 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         # A template would write a missing or structured content as nothing, or as Python's repr.
-        if not conversation.messages or not all(map(self._is_message, conversation.messages)):
+        if not conversation.messages or not all(map(_is_message, conversation.messages)):
             raise InputError("a conversation must be a list of messages, each with a text 'role' and 'content'.")
         return self._apply(conversation.tools, conversation.messages, add_generation_prompt)
 
@@ -61,11 +65,12 @@ class ChatTemplate:
                 "Set chat_template to a Jinja file that takes it."
             ) from error
 
-    def _is_message(self, message: object) -> bool:
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            return False
-        content = message.get("content")
-        return isinstance(content, str) or (bool(message.get("tool_calls")) and (content is None or self._is_released))
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
 def _tool_name(tool: Any) -> str:

@@ -20,11 +20,11 @@ from activation_server.storage import outages
 from activation_server.storage.digests import digest_json
 from activation_server.storage.hub_client import HUB
 from activation_server.storage.notes import Note
-from activation_server.tokens import corrections
 from activation_server.tokens.mixing import Mixer, SourceReader, order_key, shares
 from activation_server.tokens.read_ahead import LoggedSequences
-from activation_server.tokens.sequencer import SOLE_ROLES, Sequencer
+from activation_server.tokens.sequencer import Sequencer
 from activation_server.tokens.sequences import Sequences
+from activation_server.tokens.survey import Survey, check_keys, survey
 from activation_server.tokens.token_log import TokenLog
 from activation_server.tokens.token_rows import TokenRows, segments_per_row
 from activation_server.tokens.validation import HeldOut, hold_out, hold_out_once, interleave
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 TOKEN_ORDER_VERSION = 1
 """Raise it with any change to which sequences a config gives, their order, or their masks."""
+CACHE_VERSION = 2
+"""Part of the names of token logs and factors. Raise it with any change to how some record is read."""
 
 _READING_KEYS = {
     "repeat",
@@ -50,10 +52,14 @@ _READING_KEYS = {
 
 @dataclass(frozen=True)
 class Corpus:
+    """All of a config's data, as sequences of token ids."""
+
     train: TokenRows | LoggedSequences
     """One epoch of one shard. With no other shards, a row's sequence id is an index into it."""
     validation: Sequences
     fingerprint: dict[str, Any]
+    cache_name: str
+    """Names whatever `state_dir` keeps about these sequences. It tells more of them apart than the fingerprint."""
 
     def counts(self) -> dict[str, int]:
         """Skipped documents and unserved tokens in the training data read so far, by cause."""
@@ -72,21 +78,16 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
         for index, source in enumerate(config.data)
         if source.validation_split and config.validation_rows
     }
-    sequencers, sole_roles = [], []
-    for index, source in enumerate(config.data):
-        splits = [training[index], *([own_splits[index]] if index in own_splits else [])]
-        surveys = [corrections.survey(config, vocabulary, source, documents) for documents in splits]
-        corrections.check_keys(source, surveys[0])
-        corrected = corrections.is_corrected(source, splits, surveys)
-        for documents in splits:
-            documents.corrects_records = corrected
-        sequencers.append(Sequencer(config, vocabulary, source, index, corrected))
-        sole_roles.append(SOLE_ROLES.get(surveys[0].kinds[0]) if len(surveys[0].kinds) == 1 else None)
-    fingerprint = _fingerprint(config, vocabulary, training, own_splits)
+    surveys = [survey(config, vocabulary, *pair) for pair in zip(config.data, training, strict=True)]
+    for source, found in zip(config.data, surveys, strict=True):
+        check_keys(source, found)
+    sequencers = [Sequencer(config, vocabulary, source, index) for index, source in enumerate(config.data)]
+    fingerprint = _fingerprint(config, vocabulary, training, own_splits, surveys)
+    cache_name = digest_json([CACHE_VERSION, fingerprint, vocabulary.chat_digest])
 
     mix = shares([source.weight for source in config.data])
     held = [
-        _hold_out(config, fingerprint, index, own_splits.get(index, training[index]), sequencers[index], quota)
+        _hold_out(config, cache_name, index, own_splits.get(index, training[index]), sequencers[index], quota)
         for index, share in enumerate(mix)
         if (quota := math.ceil(share * config.validation_rows))
     ]
@@ -103,8 +104,8 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
             SourceReader(ShardDocuments(documents, turn), sequencers[index], config.seed, index, digests)
             for index, documents in enumerate(training)
         ]
-        name = digest_json(fingerprint) + (f"-{shard}" if config.shards > 1 else "")
-        log = TokenLog(config.state_dir / "tokens" / name, [source.path for source in config.data], sole_roles)
+        name = cache_name + (f"-{shard}" if config.shards > 1 else "")
+        log = TokenLog(config.state_dir / "tokens" / name, [source.path for source in config.data])
         logger.info("Token log: %r, with %d sequences so far.", str(log.folder), log.length)
         train = LoggedSequences(Mixer(readers), log, config.seq_len)
         try:
@@ -115,7 +116,7 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
     if others:
         enders = " or ".join(repr(source.path) for source in config.data if not source.repeat)
         logger.info("The epoch ends when %s runs out; what is left of the other sources is not read.", enders)
-    return Corpus(train, interleave(held, mix), fingerprint)
+    return Corpus(train, interleave(held, mix), fingerprint, cache_name)
 
 
 def _open(config: Config, vocabulary: Vocabulary, source: Source, validation: bool = False) -> Documents:
@@ -123,25 +124,25 @@ def _open(config: Config, vocabulary: Vocabulary, source: Source, validation: bo
     if isinstance(documents, Tensors):
         documents.divide_flat(config.seq_len, vocabulary.bos)
     named = getattr(documents, "tokenizer", None)
-    if named and not source.tokenizer and source.read_as != "0.1" and named != config.models[0].name:
+    if named and not source.tokenizer and named != config.models[0].name:
         labelled = source.model_copy(update={"tokenizer": named})
         try:
             outages.retry(HUB, partial(vocabulary.check_source, labelled, config.trust_remote_code))
         except InputError as error:
             raise InputError(
                 f"the sae_lens.json of {source.label} names the tokenizer {named!r}, and {error} If that tokenizer has "
-                'another name here, set tokenizer to it. To serve the ids unchecked, set read_as = "0.1".'
+                "another name here, or the file is wrong, set tokenizer to the one that made the ids."
             ) from error
     return documents
 
 
 def _hold_out(
-    config: Config, fingerprint: dict[str, Any], index: int, documents: Documents, sequencer: Sequencer, quota: int
+    config: Config, cache_name: str, index: int, documents: Documents, sequencer: Sequencer, quota: int
 ) -> HeldOut:
     key = order_key(config.seed, index, 0)
     if not isinstance(documents, HubFiles):
         return hold_out(documents, sequencer, key, quota)
-    return hold_out_once(documents, sequencer, key, quota, Note(config.state_dir, "validation", [fingerprint, index]))
+    return hold_out_once(documents, sequencer, key, quota, Note(config.state_dir, "validation", [cache_name, index]))
 
 
 def _check(config: Config, vocabulary: Vocabulary) -> None:
@@ -157,7 +158,11 @@ def _check(config: Config, vocabulary: Vocabulary) -> None:
 
 
 def _fingerprint(
-    config: Config, vocabulary: Vocabulary, training: list[Documents], own_splits: dict[int, Documents]
+    config: Config,
+    vocabulary: Vocabulary,
+    training: list[Documents],
+    own_splits: dict[int, Documents],
+    surveys: list[Survey],
 ) -> dict[str, Any]:
     fields = {
         "token_order_version": TOKEN_ORDER_VERSION,
@@ -172,8 +177,8 @@ def _fingerprint(
         own |= source.model_dump(include=_READING_KEYS, exclude_defaults=True)
         if source.roles:
             own["roles"] = sorted(set(source.roles))
-        if training[index].corrects_records:
-            own |= {"read_as": "0.2", "tokenizers": vocabulary.corrected_digest}
+        if surveys[index].reading:
+            own |= {"reading": surveys[index].reading, "tokenizers": vocabulary.chat_digest}
         if index in own_splits:
             own["validation_content"] = own_splits[index].identity
         fields |= {f"data[{index}].{name}": value for name, value in own.items()}

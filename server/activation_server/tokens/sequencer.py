@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +17,9 @@ from activation_server.tokens.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 NO_IDS = np.zeros(0, dtype=np.int32)
-SOLE_ROLES = {"text": TEXT_ROLE, "tokens": UNKNOWN_ROLE}
-"""Of the kinds of document whose tokens all have one."""
-_LONG_RUN = 4  # Of one special id at a row's end. Changing it changes which sources are corrected.
+_SOLE_ROLES = {"text": TEXT_ROLE, "tokens": UNKNOWN_ROLE}
+"""The role of every token, for the kinds of document that have only one role."""
+_LONG_RUN = 4  # Of one special id at a row's end.
 _HOPELESS_REJECTIONS = 1000
 
 
@@ -34,13 +33,11 @@ class Segment(NamedTuple):
 
 
 class Sequencer:
-    """The rules for one source. Whatever they leave out is added to the `counts` that each method is given."""
+    """Turns one source's documents into sequences. Each method adds what it leaves out to its `counts`."""
 
-    def __init__(
-        self, config: Config, vocabulary: Vocabulary, source: Source, index: int = 0, corrected: bool = False
-    ) -> None:
-        """`index` is the source's. Unless `corrected`, the ids are those that release 0.1 gave."""
-        self.source, self.index, self._corrected = source, index, corrected
+    def __init__(self, config: Config, vocabulary: Vocabulary, source: Source, index: int = 0) -> None:
+        """`index` is the source's place among the config's."""
+        self.source, self.index = source, index
         self.has_accepted = False
         """Some document was not rejected, here or in an earlier run."""
         self.seq_len = config.seq_len
@@ -58,7 +55,6 @@ class Sequencer:
             self._dropped = np.zeros(vocabulary.size, dtype=bool)
             self._dropped[config.drop_token_ids] = True
         self._hidden_roles = None if source.roles is None else ~np.isin(ROLES, source.roles)
-        self._watches = not corrected and source.read_as is None
         self._first_rejection, self._rejections = "", 0
         self._warned: set[str] = set()
 
@@ -74,18 +70,13 @@ class Sequencer:
                 ids = self.unpad(document, counts)
                 segments += [self.token_segment(ids, number) for number in range(self.count_segments(ids))]
                 continue
-            if self._is_suspect(document):
-                self._watch(document, counts)
             if (text := self._text_of(document, counts)) is None:
                 continue
             if isinstance(document.value, str):
                 texts.append(text)
             else:
-                renderings.append((document, self._label(document, text, counts)))
-        encoded = self._vocabulary.encode_with_roles([rendering for _, rendering in renderings], self._corrected)
-        for (document, _), (ids, roles) in zip(renderings, encoded, strict=True):
-            if not self._is_suspect(document) and not self._opens_as_released(ids):
-                self._watch(document, counts)
+                renderings.append(self._label(document, text, counts))
+        for ids, roles in self._vocabulary.encode_with_roles(renderings):
             segments += self._conversation_segments(ids, roles, counts)
 
         parts = [tail]
@@ -102,22 +93,6 @@ class Sequencer:
                 segments += full + self.finish(rest)
         full, rest = self._fill(np.concatenate(parts))
         return segments + full, rest
-
-    def needs_correction(self, document: Document) -> bool:
-        """Whether release 0.1 gave the record other ids than today's reading does."""
-        vocabulary, today = self._vocabulary, document.as_read(corrected=True)
-        if isinstance(document.value, np.ndarray):
-            return document.padding is None and self._has_long_run(self._without_pad(document.value, False))
-        if today.kind != "conversation" or document.kind != "conversation":
-            return today.kind != document.kind
-        if document.size > MAX_CHARACTERS:  # It will be refused, and tokenizing it would take gigabytes.
-            return False
-        old = new = None
-        with suppress(InputError):
-            old = vocabulary.encode_text(vocabulary.template(False).render(document.conversation)).tolist()
-        with suppress(InputError):
-            new = vocabulary.encode_rendered(vocabulary.template().render(today.conversation)).tolist()
-        return old != new or (new is not None and not self._opens_as_released(np.array(new)))
 
     def _fill(self, packed: np.ndarray) -> tuple[list[Segment], np.ndarray]:
         segments, start = [], 0
@@ -141,16 +116,14 @@ class Sequencer:
                 "Use data that was tokenized for these models."
             )
         ids = self._without_pad(row.astype(np.int32), trust_ends=document.padding is not None)
-        if self._corrected and document.padding is None:
+        if document.padding is None:
             ids = self._without_runs(ids)
         elif self._has_long_run(ids):
-            if document.padding is None:
-                self._watch(document, counts)
-            if document.padding is not None or not self._watches:
-                cause = 'read_as = "0.1"' if document.padding is None else f"its {ATTENTION_COLUMN}"
-                self._warn(
-                    "run", f"The {document.where} has a long run of a special id at an end. By {cause}, it is served."
-                )
+            self._warn(
+                "run",
+                f"The {document.where} has a long run of a special id at an end. By its {ATTENTION_COLUMN}, "
+                "it is served.",
+            )
         counts["tokens_padding"] += len(row) - len(ids) + (document.padding or 0)
         if not len(ids):
             counts["documents_empty"] += 1
@@ -188,7 +161,7 @@ class Sequencer:
             hide("tokens_padding", ids == self._hidden_pad)
         if self._dropped is not None:
             hide("tokens_dropped_ids", self._dropped[ids])
-        roles = np.full(len(ids), SOLE_ROLES[segment.kind], np.uint8) if segment.roles is None else segment.roles
+        roles = np.full(len(ids), _SOLE_ROLES[segment.kind], np.uint8) if segment.roles is None else segment.roles
         if self._hidden_roles is not None:
             hide("tokens_other_roles", self._hidden_roles[roles])
         return TokenSequence(ids, keep, self.source.path, self.index, roles)
@@ -212,42 +185,16 @@ class Sequencer:
             front = np.full(len(piece) - len(ids[start:end]), TEMPLATE_ROLE, np.uint8)
             return Segment(piece, "conversation", np.concatenate([front, roles[start:end]]))
 
-        if not self._corrected:
-            ids, _, roles = behind_bos(0, len(ids))  # type: ignore[assignment]
         ids = self._truncated(ids, self.seq_len, counts)
         roles = roles[: len(ids)]
-        if self._corrected:
-            first = [Segment(ids[: self.seq_len], "conversation", roles[: self.seq_len])] if len(ids) else []
-            return first + [behind_bos(at, at + self.room) for at in range(self.seq_len, len(ids), self.room)]
-        return [behind_bos(at, at + self.room) for at in range(self.seq_len - self.room, len(ids), self.room)]
+        first = [Segment(ids[: self.seq_len], "conversation", roles[: self.seq_len])] if len(ids) else []
+        return first + [behind_bos(at, at + self.room) for at in range(self.seq_len, len(ids), self.room)]
 
     def _truncated(self, ids: np.ndarray, length: int, counts: Counter[str]) -> np.ndarray:
         if not self.source.truncate or len(ids) <= length:
             return ids
         counts["tokens_truncated"] += len(ids) - length
         return ids[:length]
-
-    def _opens_as_released(self, ids: np.ndarray) -> bool:
-        """Release 0.1 gave every conversation exactly one BOS."""
-        bos = self._vocabulary.bos
-        return bos is None or not len(ids) or (ids[0] == bos and bos not in ids[1:2])
-
-    def _is_suspect(self, document: Document) -> bool:
-        """Whether more than its BOS could need a correction."""
-        if not self._watches:
-            return False
-        return bool(document.corrected) or (
-            document.kind == "conversation" and not self._vocabulary.keeps_released_chat
-        )
-
-    def _watch(self, document: Document, counts: Counter[str]) -> None:
-        if self._watches and self.needs_correction(document):
-            counts["documents_uncorrected"] += 1
-            self._warn(
-                "correction",
-                f"The {document.where} is read as release 0.1 read it, which is wrong, because the source's first "
-                f'records needed no correction. Set read_as = "0.2" for {self.source.label}. That changes the stream.',
-            )
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -291,7 +238,7 @@ class Sequencer:
         template = None
         try:
             if document.kind == "conversation":
-                template = self._vocabulary.template(self._corrected)
+                template = self._vocabulary.template()
             text = template.render(document.conversation) if template else str(document.value)
             text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
         except UnicodeEncodeError as error:
@@ -312,16 +259,15 @@ class Sequencer:
         self._rejections += 1
         self._first_rejection = self._first_rejection or f"The {document.where} was skipped: {error}"
         self._warn("rejection", f"{self._first_rejection} Others like it are only counted.")
-        if self._rejections >= _HOPELESS_REJECTIONS and not self.has_accepted and self.source.read_as is None:
-            release = "0.2" if self._corrected else "0.1"
+        if self._rejections >= _HOPELESS_REJECTIONS and not self.has_accepted:
             raise InputError(
                 f"{self.source.label} has no tokens to serve in its first {self._rejections:,} documents. "
-                f'{self._first_rejection} To read on all the same, set read_as = "{release}".'
+                f"{self._first_rejection}"
             )
 
     def _label(self, document: Document, text: str, counts: Counter[str]) -> Rendering:
-        rendering = self._vocabulary.template(self._corrected).label(document.conversation, text)
-        if not rendering.is_whole or document.as_read(corrected=True).tools != document.tools:
+        rendering = self._vocabulary.template().label(document.conversation, text)
+        if not rendering.is_whole:
             counts["documents_shortened_by_template"] += 1
             self._warn(
                 "shortened",

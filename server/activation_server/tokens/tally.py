@@ -11,7 +11,6 @@ REMEDIES = {
     "documents_shortened_by_template": "Set chat_template to a Jinja file that writes reasoning, tools and every role.",
     "documents_not_unicode": "Mend the program that cut the text within a character.",
     "documents_held_out": "Lower validation_rows, or set validation_split.",
-    "documents_uncorrected": 'They are served as release 0.1 read them. Set read_as = "0.2".',
     "tokens_skipped_positions": "Lower skip_positions, or use longer documents.",
     "tokens_truncated": "Raise seq_len, or leave truncate out.",
     "tokens_dropped_ids": "Shorten drop_token_ids, if that is not what you meant.",

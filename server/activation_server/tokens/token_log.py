@@ -1,18 +1,14 @@
-"""The token log's files.
+"""The token log: an epoch's sequences on disk, so that a restart need not tokenize them again.
 
     ids.v1      little-endian int32, sequence after sequence; an id that is not served is stored as ~id
     index.v1    20 bytes a sequence: first token's offset (u64), length (u32), source (u32), CRC-32 (u32)
     roles.v2    for each sequence, a byte a token and then a CRC-32 (u32) that continues the index's
-    commit.v1   a CRC-32 in hex, then JSON: the number of sequences, the mixer's state after them, and `roles_from`,
-                the first sequence that has roles
+    commit.v1   checked JSON: the number of sequences and of tokens, and the mixer's state after them
 
-Format 2 adds the roles and changes nothing else, so a log of format 1 is one whose roles have not begun.
-
-The content is a function of the fingerprint, so every writer puts the same bytes at the same offsets, and servers
+The content is a function of the log's name, so every writer puts the same bytes at the same offsets, and servers
 share a log without locks. Only what a commit covers is trusted at the next start; a torn tail is written over.
 """
 
-import json
 import os
 import struct
 import zlib
@@ -25,6 +21,7 @@ import numpy as np
 
 from activation_server.errors import InputError, one_line
 from activation_server.storage.atomic_write import write_atomically
+from activation_server.storage.notes import from_checked_json, to_checked_json
 from activation_server.tokens.sequences import TokenSequence
 
 _FILES = {"ids": "ids.v1", "index": "index.v1", "roles": "roles.v2", "commit": "commit.v1"}
@@ -35,16 +32,15 @@ _CHECKED = struct.Struct("<QQII")
 
 
 class TokenLog:
-    """One thread appends and commits, while any may read below `length`."""
+    """A growing list of sequences in a folder. One thread appends and commits, while any may read below `length`."""
 
-    def __init__(self, folder: Path, sources: list[str], sole_roles: list[int | None]) -> None:
-        """`sole_roles` has each source's only role. If one has several, sequences without roles are made again."""
+    def __init__(self, folder: Path, sources: list[str]) -> None:
         self.folder = folder
         self.length = 0
         self.state: Any = None
         """What was committed with the sequences found on opening."""
-        self._sources, self._sole_roles = sources, sole_roles
-        self._tokens = self._roles_from = 0
+        self._sources = sources
+        self._tokens = 0
         self._commit_path = self._path("commit")
         with self._explained():
             folder.mkdir(parents=True, exist_ok=True)
@@ -53,12 +49,9 @@ class TokenLog:
                 for name in ("ids", "index", "roles")
             )
             commit = self._read_commit()
-            if commit and self._has_roles(commit):
-                self._roles_from = _roles_from(commit)
-            if commit and self._has_roles(commit) and self._read(commit["sequences"] - 1) is not None:
+            if commit and self._read(commit["sequences"] - 1) is not None:
                 self.length, self._tokens, self.state = commit["sequences"], commit["tokens"], commit["state"]
             else:
-                self._roles_from = 0
                 self._commit_path.unlink(missing_ok=True)
 
     def get(self, index: int) -> TokenSequence:
@@ -105,14 +98,13 @@ class TokenLog:
             files = [file.fileno() for file in (self._ids, self._index, self._roles)]
             if not all(os.fstat(file).st_nlink for file in files):
                 return  # The log was cleared under us. Our open files still serve, but the folder is another's.
-            if (other := self._read_commit()) and other["sequences"] > self.length and self._has_roles(other):
+            if (other := self._read_commit()) and other["sequences"] > self.length:
                 return
             for file in files:
                 os.fsync(file)
-            sizes = {"sequences": self.length, "tokens": self._tokens, "roles_from": self._roles_from}
-            body = json.dumps({**sizes, "state": state}).encode()
+            commit = {"sequences": self.length, "tokens": self._tokens, "state": state}
             with suppress(FileNotFoundError):  # Cleared just now.
-                write_atomically(self._commit_path, b"%08x" % zlib.crc32(body) + body)
+                write_atomically(self._commit_path, to_checked_json(commit))
 
     def close(self) -> None:
         self._ids.close()
@@ -121,9 +113,6 @@ class TokenLog:
 
     def _path(self, name: str) -> Path:
         return self.folder / _FILES[name]
-
-    def _has_roles(self, commit: dict[str, Any]) -> bool:
-        return not _roles_from(commit) or None not in self._sole_roles
 
     def _read(self, index: int) -> TokenSequence | None:
         entry = os.pread(self._index.fileno(), _ENTRY.size, _ENTRY.size * index)
@@ -135,24 +124,18 @@ class TokenLog:
         blob = os.pread(self._ids.fileno(), 4 * length, 4 * offset)
         if not length or zlib.crc32(blob, zlib.crc32(_CHECKED.pack(index, offset, length, source))) != checksum:
             return None
-        if index < self._roles_from:
-            roles = np.full(length, self._sole_roles[source], np.uint8)
-        else:
-            labels = os.pread(self._roles.fileno(), length + _CHECKSUM.size, offset + _CHECKSUM.size * index)
-            if labels[length:] != _CHECKSUM.pack(zlib.crc32(labels[:length], checksum)):
-                return None
-            roles = np.frombuffer(labels, np.uint8, length).copy()
+        labels = os.pread(self._roles.fileno(), length + _CHECKSUM.size, offset + _CHECKSUM.size * index)
+        if labels[length:] != _CHECKSUM.pack(zlib.crc32(labels[:length], checksum)):
+            return None
+        roles = np.frombuffer(labels, np.uint8, length).copy()
         stored = np.frombuffer(blob, dtype="<i4")
         return TokenSequence(stored ^ (stored >> 31), stored >= 0, self._sources[source], source, roles)
 
     def _read_commit(self) -> dict[str, Any] | None:
         try:
-            content = self._commit_path.read_bytes()
+            return from_checked_json(self._commit_path.read_bytes())
         except FileNotFoundError:
             return None
-        body = content[8:]
-        commit = json.loads(body) if body and content[:8] == b"%08x" % zlib.crc32(body) else {}
-        return commit if "sequences" in commit else None
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -163,10 +146,6 @@ class TokenLog:
                 f"the token log {str(self.folder)!r} cannot be kept ({one_line(error)}). "
                 "Free some space there, or set state_dir to a writable folder."
             ) from error
-
-
-def _roles_from(commit: dict[str, Any]) -> int:
-    return commit.get("roles_from", commit["sequences"])
 
 
 def _write(descriptor: int, data: bytes, offset: int) -> None:

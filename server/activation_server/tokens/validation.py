@@ -16,6 +16,8 @@ from activation_server.tokens.sequences import TokenSequence
 
 @dataclass(frozen=True)
 class HeldOut:
+    """One source's part of the validation split."""
+
     sequences: list[TokenSequence]
     digests: set[bytes]
     """Of the documents used. Training skips every copy of them, in every source."""
@@ -24,6 +26,8 @@ class HeldOut:
 
 
 class SequenceList:
+    """Sequences that are all in memory."""
+
     def __init__(self, sequences: list[TokenSequence]) -> None:
         self._sequences = sequences
 
@@ -63,7 +67,7 @@ def hold_out(documents: Documents, sequencer: Sequencer, key: int, quota: int) -
 
 def hold_out_once(documents: Documents, sequencer: Sequencer, key: int, quota: int, note: Note) -> HeldOut:
     """Like `hold_out`, but a later start reads `note` and not the documents."""
-    if (saved := note.read()) and "roles" in saved:
+    if saved := note.read():
         source = (sequencer.source.path, sequencer.index)
         sequences = [
             TokenSequence(np.array(ids, np.int32), np.array(keep, bool), *source, np.array(roles, np.uint8))

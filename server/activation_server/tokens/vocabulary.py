@@ -25,11 +25,14 @@ from activation_server.tokens.tokenizer_files import (
 )
 
 _PROBE_TEXT = " Ünï\u0308code \ufb01 ½, CAPS isn't\t1234567\r\n\n  if x:  漢字 🙂 "
-_PROBE_CONVERSATION = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+_PROBE_CONVERSATION = Conversation([{"role": role, "content": "a"} for role in ("user", "assistant", "user")])
 
 
 class Vocabulary:
-    """Safe to share between threads: nothing changes a tokenizer's settings once this is built."""
+    """The models' tokenizer, chat template and special ids.
+
+    It is safe to share between threads, because nothing changes a tokenizer's settings once it is built.
+    """
 
     def __init__(
         self, config: Config, checkpoints: list[Checkpoint], tokenizers: list[Any], adapted: list[Any]
@@ -39,7 +42,8 @@ class Vocabulary:
         self._first_model = checkpoints[lender or 0].label
         self._tokenizer: Any = next(filter(_exists, tokenizers), None) if lender is None else adapted[lender]
         self._chat = _find_template(config, adapted)
-        self._released_chat = _find_template(config, tokenizers, is_released=True)
+        self._base_chat = _find_template(config, tokenizers)
+        """Without what adapters bring, so that adding an adapter changes no sequence of text or token ids."""
         self._chat_tokenizer = self._chat.tokenizer if self._chat and lender is None else self._tokenizer
         self._digests: dict[int, str] = {}
 
@@ -54,10 +58,9 @@ class Vocabulary:
         self.pad = self.eos if pad is None else pad  # People pad with EOS where there is no pad token.
 
         in_template: set[int] = set()
-        with suppress(InputError):  # There may be no template.
-            in_template = set(
-                self.encode_text(self.template(False).render(Conversation(_PROBE_CONVERSATION)))[1:].tolist()
-            )
+        if self._base_chat:
+            with suppress(InputError):  # The template may reject the probe.
+                in_template = set(self.encode_text(self._base_chat.render(_PROBE_CONVERSATION))[1:].tolist())
         others = {self._special_id(holder, role) for holder in holders for role in ("eos", "unk")}
         self.bos_is_content = self.bos in in_template
         """The chat template marks turns with BOS, so past position 0 it is a token like any other."""
@@ -69,23 +72,17 @@ class Vocabulary:
         self.closing_ids = in_template | others | {getattr(one, "eos_token_id", None) for one in adapted}
         """Those that may end a document or a turn."""
 
-    def template(self, corrected: bool = True) -> ChatTemplate:
-        """Today's, or the one that release 0.1 used, which knew nothing of an adapter's."""
-        template = self._chat if corrected else self._released_chat
-        if template is None:
-            advice = 'set read_as = "0.2" to use the adapter\'s' if self._chat else "set chat_template to a Jinja file"
-            raise InputError(f"none of the models has a chat template. Add one that has, {advice}, or give plain text.")
-        return template
+    def template(self) -> ChatTemplate:
+        if self._chat is None:
+            raise InputError(
+                "none of the models has a chat template. Add one that has, set chat_template to a Jinja file, "
+                "or give plain text."
+            )
+        return self._chat
 
     @functools.cached_property
-    def keeps_released_chat(self) -> bool:
-        """Whether conversations have the template and the tokenizer that release 0.1 gave them."""
-        templates = {template and template.digest for template in (self._chat, self._released_chat)}
-        return len(templates) == 1 and self._digest(self._chat_tokenizer) == self._digest(self._tokenizer)
-
-    @functools.cached_property
-    def corrected_digest(self) -> str:
-        """What today's reading depends on, beside the `fingerprint`."""
+    def chat_digest(self) -> str:
+        """Names what conversations and the padding of token rows depend on, beside the `fingerprint`."""
         ids = [sorted(group - {None}) for group in (self.special_ids, self.closing_ids)]  # type: ignore[type-var]
         return digest_json([self._chat and self._chat.digest, self._digest(self._chat_tokenizer), ids])
 
@@ -119,26 +116,22 @@ class Vocabulary:
         """A conversation's ids from its template's text, with nothing added."""
         return self._checked(self._encode(self._chat_tokenizer, [_unicode(text)])[0], is_conversation=True)
 
-    def encode_conversation(self, messages: Sequence[dict[str, Any]]) -> np.ndarray:
-        return self.encode_rendered(self.template().render(Conversation(list(messages))))
-
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         """int32 ids, with no special tokens added."""
         return [self._checked(ids) for ids in self._encode(self._tokenizer, texts)]
 
-    def encode_with_roles(self, renderings: list[Rendering], corrected: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_with_roles(self, renderings: list[Rendering]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each conversation's ids, with no special tokens added, and their roles."""
-        tokenizer = self._chat_tokenizer if corrected else self._tokenizer
         texts = [rendering.text for rendering in renderings]
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
+        if backend := getattr(self._chat_tokenizer, "backend_tokenizer", None):
             encodings = backend.encode_batch(texts, add_special_tokens=False)
             rows = [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
             offsets = [np.fromiter(chain.from_iterable(each.offsets), np.int64).reshape(-1, 2) for each in encodings]
         else:
-            rows = self._encode(tokenizer, texts)
-            offsets = [_find_offsets(text, self.pieces(ids, corrected)) for text, ids in zip(texts, rows, strict=True)]
+            rows = self._encode(self._chat_tokenizer, texts)
+            offsets = [_find_offsets(text, self.pieces(ids, True)) for text, ids in zip(texts, rows, strict=True)]
         return [
-            (self._checked(ids, corrected), token_roles(rendering.roles, places))
+            (self._checked(ids, True), token_roles(rendering.roles, places))
             for ids, rendering, places in zip(rows, renderings, offsets, strict=True)
         ]
 
@@ -164,7 +157,7 @@ class Vocabulary:
     def fingerprint(self) -> dict[str, Any]:
         return {
             "tokenizer": self._digest(self._tokenizer),
-            "chat_template": self._released_chat and self._released_chat.digest,
+            "chat_template": self._base_chat and self._base_chat.digest,
             "vocabulary_size": self.size,  # Logged ids were checked against it.
             "bos": self.bos,
             "eos": self.eos,
@@ -232,12 +225,12 @@ def load_vocabulary(config: Config, checkpoints: list[Checkpoint]) -> Vocabulary
     return Vocabulary(config, checkpoints, tokenizers, adapted)
 
 
-def _find_template(config: Config, tokenizers: list[Any], is_released: bool = False) -> ChatTemplate | None:
+def _find_template(config: Config, tokenizers: list[Any]) -> ChatTemplate | None:
     present = list(filter(_exists, tokenizers if config.chat_model is None else [tokenizers[config.chat_model]]))
     lenders = [tokenizer for tokenizer in present if tokenizer.chat_template]
     if config.chat_template and present:
-        return ChatTemplate((lenders or present)[-1], read_template(config.chat_template), is_released)
-    return ChatTemplate(lenders[-1], lenders[-1].chat_template, is_released) if lenders else None
+        return ChatTemplate((lenders or present)[-1], read_template(config.chat_template))
+    return ChatTemplate(lenders[-1], lenders[-1].chat_template) if lenders else None
 
 
 def _check_agreement(checkpoints: list[Checkpoint], tokenizers: list[Any]) -> None:
