@@ -15,6 +15,7 @@ PROCESSES.set_forkserver_preload(
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
+        "matplotlib.figure",
         "pytest",
         "tests.tiny",
     ]
@@ -79,6 +80,11 @@ class Process:
     @property
     def stderr(self):
         return Path(self._stem + ".err").read_text()
+
+    @property
+    def exit_code(self):
+        """None while it runs."""
+        return self._process.exitcode
 
     @property
     def address(self):

@@ -10,15 +10,36 @@ import torch
 from activation_client import BufferClient, Site
 from tests.examples.scripts import EXAMPLES, run_script
 from tests.ranks import two_ranks
-from tests.servers import write_config
+from tests.servers import Process, write_config
 from tests.streams import batches, hidden_states
 
 SIZES = ["--steps", 40, "--batch-size", 8, "--latents", 48, "--l1", 0.2, "--lr", 0.02, "--save-every", 10]
 
 
-@pytest.fixture
-def settings(settings):
-    return settings | {"validation_rows": 64, "normalize": [3.0, 0.5]}
+@pytest.fixture(scope="module")
+def settings(pair, token_file, tmp_path_factory):
+    data = {"models": pair, "hook_point": "blocks.2.hook_resid_pre", "data": [str(token_file)], "seq_len": 9}
+    sizes = {"batch_size": 8, "buffer_mult": 8, "model_batch_size": 8, "validation_rows": 64, "window_bytes": "1MiB"}
+    rest = {"normalize": [3.0, 0.5], "dtype": "float32", "device": "cpu", "state_dir": tmp_path_factory.mktemp("state")}
+    return data | sizes | rest
+
+
+@pytest.fixture(scope="module")
+def address(settings, tmp_path_factory):
+    """Of one server for the whole module."""
+    folder = tmp_path_factory.mktemp("server")
+    server = Process(folder / "server", ["serve", write_config(folder / "config.toml", settings), "--port", 0])
+    yield server.address
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def whole(address, tmp_path_factory):
+    """The folder of one unbroken run, with its output in `trainer.out`."""
+    out = tmp_path_factory.mktemp("whole")
+    arguments = ["train_crosscoder.py", address, "--out", out, "--device", "cpu", *SIZES]
+    succeeds(Process(out / "trainer", arguments, target=run_script))
+    return out
 
 
 @pytest.fixture
@@ -83,59 +104,52 @@ def test_the_saved_weights_work_on_the_models_own_activations_as_reported(serve,
         assert context[1:].startswith(repr("".join(tokens[:position]) + f"[[{tokens[position]}]]")[1:-1])
 
 
-def test_kills_of_the_trainer_and_a_new_server_made_from_stream_json_change_no_weight(serve, launch, train, tmp_path):
-    server = serve()
-    succeeds(train(server.address, "whole"))
-    assert train(server.address, "broken", KILL_AT_BATCH="17").wait() == -signal.SIGKILL
-    assert train(server.address, "broken", KILL_IN_SAVE="2").wait() == -signal.SIGKILL
+def test_kills_of_the_trainer_and_a_new_server_made_from_stream_json_change_no_weight(
+    address, whole, launch, train, tmp_path
+):
+    assert train(address, "broken", KILL_AT_BATCH="17").wait() == -signal.SIGKILL
+    assert train(address, "broken", KILL_IN_SAVE="2").wait() == -signal.SIGKILL
     assert torch.load(tmp_path / "broken/checkpoint.pt")["step"] == 20
-    server.kill()
 
     def without_nulls(value):
         if isinstance(value, dict):
             return {key: without_nulls(item) for key, item in value.items() if item is not None}
         return list(map(without_nulls, value)) if isinstance(value, list) else value
 
-    config = without_nulls(json.loads((tmp_path / "whole/stream.json").read_text())["config"])
+    config = without_nulls(json.loads((whole / "stream.json").read_text())["config"])
     config["state_dir"] = str(tmp_path / "empty")
     server = launch("serve", write_config(tmp_path / "again.toml", config), "--port", 0)
     resumed = succeeds(train(server.address, "broken"))
 
     assert "step 20:" not in resumed.stderr and "step 30:" in resumed.stderr
-    torch.testing.assert_close(weights_in(tmp_path / "broken"), weights_in(tmp_path / "whole"), rtol=0, atol=0)
+    torch.testing.assert_close(weights_in(tmp_path / "broken"), weights_in(whole), rtol=0, atol=0)
 
 
-def test_two_ranks_under_torchrun_continue_a_lone_run_and_only_one_logs(serve, train, tmp_path):
-    address = serve().address
-    whole = train(address, "whole")
+def test_two_ranks_under_torchrun_continue_a_lone_run_and_only_one_logs(address, whole, train, tmp_path):
     assert train(address, "ranks", KILL_AT_BATCH="12").wait() == -signal.SIGKILL
-    succeeds(whole)
     script = [EXAMPLES / "train_crosscoder.py", address, "--out", tmp_path / "ranks", "--device", "cpu", *SIZES]
     job = two_ranks(*script, torchrun_flags=["--log-dir", tmp_path / "logs", "--redirects", 3])
     first, second = ("".join(log.read_text() for log in tmp_path.glob(f"logs/*/*/{rank}/*.log")) for rank in (0, 1))
 
     assert job.returncode == 0, first + second + job.stderr
-    torch.testing.assert_close(weights_in(tmp_path / "ranks"), weights_in(tmp_path / "whole"), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(weights_in(tmp_path / "ranks"), weights_in(whole), rtol=1e-3, atol=1e-4)
     for words in ("Training", "step 30:", "After 320 rows", "latent "):
         assert words in first and words not in second
 
 
-def test_a_replay_trains_the_same_weights_and_shows_the_same_text(serve, launch, train, settings, tmp_path):
-    live = serve()
+def test_a_replay_trains_the_same_weights_and_shows_the_same_text(whole, serve, launch, train, settings, tmp_path):
     succeeds(launch("record", write_config(tmp_path / "record.toml", settings), "--out", tmp_path / "recording"))
     replay = launch("serve", "--replay", tmp_path / "recording", "--port", 0)
-    from_live, replayed = train(live.address, "live"), train(replay.address, "replay")
-    succeeds(from_live)
-    succeeds(replayed)
+    replayed = succeeds(train(replay.address, "replay"))
     other_text = train(replay.address, "replay", "--text-from", serve(seed=1).address)
 
-    torch.testing.assert_close(weights_in(tmp_path / "replay"), weights_in(tmp_path / "live"), rtol=0, atol=0)
-    assert replayed.stdout == from_live.stdout and "[[" in replayed.stdout
+    torch.testing.assert_close(weights_in(tmp_path / "replay"), weights_in(whole), rtol=0, atol=0)
+    assert replayed.stdout == (whole / "trainer.out").read_text() and "[[" in replayed.stdout
     assert other_text.wait() == 1 and "seed" in other_text.stderr and "[[" not in other_text.stdout
 
 
-def test_what_cannot_be_trained_ends_with_its_cause(serve, train, pair, tmp_path):
-    address, one_site = serve().address, serve(models=pair[:1], normalize="none").address
+def test_what_cannot_be_trained_ends_with_its_cause(address, serve, train, pair, tmp_path):
+    one_site = serve(models=pair[:1], normalize="none").address
 
     def last_words(process):
         assert process.wait() != 0 and "Traceback" not in process.stderr

@@ -3,7 +3,6 @@
 import json
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,20 +10,19 @@ import torch
 from activation_client import BufferClient, EndOfStream, RequestError
 from tests.numbered import numbers, values
 from tests.proxy import Proxy
-from tests.ranks import two_ranks
 from tests.rpc.calls import status, trainer
 from tests.servers import eventually
-from tests.sharing.trainers import print_rows, printed_rows
+from tests.sharing.trainers import print_rows, printed_rows, train_as_rank
 from tests.streams import batches
 
 
 def test_64_trainers_with_different_batch_sizes_see_the_whole_stream_for_one_harvest(numbered, connect, background):
-    address = numbered(n_rows=2000, min_trainers=64, max_passes=1).address
+    address = numbered(n_rows=1000, step_rows=100, min_trainers=64, max_passes=1).address
     sizes = range(100, 164)
     reading = [background(batches, connect(address, batch_size=size)) for size in sizes]
 
-    assert [numbers(future.result()) for future in reading] == [list(range(2000 // size * size)) for size in sizes]
-    assert status(address).harvested_rows == 2000
+    assert [numbers(future.result()) for future in reading] == [list(range(1000 // size * size)) for size in sizes]
+    assert status(address).harvested_rows == 1000
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
@@ -132,9 +130,11 @@ def test_two_ranks_get_three_disjoint_batches_each_of_seven_however_late_one_com
     assert late == [*range(8, 16), *range(24, 32), *range(40, 48)]
 
 
-def test_a_torchrun_job_reads_the_stream_in_order_and_its_state_loads_under_three_ranks(endless, connect, tmp_path):
-    job = two_ranks(Path(__file__).with_name("trainers.py"), endless.address, tmp_path)
-    assert job.returncode == 0, job.stderr
+def test_a_job_of_two_ranks_reads_the_stream_in_order_and_its_state_loads_under_three(
+    endless, connect, spawn, tmp_path
+):
+    for process in [spawn(train_as_rank, (endless.address, tmp_path, rank, 2)) for rank in (0, 1)]:
+        assert process.wait() == 0, process.stderr
     states = [json.loads((tmp_path / f"state-{rank}.json").read_text()) for rank in (0, 1)]
     ranks = [connect(endless.address, rank=rank, world_size=3, batch_size=5) for rank in range(3)]
     for client in ranks:

@@ -26,7 +26,7 @@ class Looping:
     def _read(self):
         while self._may_run.wait(60):
             self._found += numbers([self._client.next_batch()])
-            time.sleep(0.005)
+            time.sleep(0.01)
 
     def pause(self):
         self._may_run.clear()
@@ -49,7 +49,7 @@ def looping(connect, background):
     trainers = []
 
     def looping(address, **options):
-        options = {"start": "beginning", "batch_size": 50, "timeout": 10} | options
+        options = {"start": "beginning", "batch_size": 100, "timeout": 10} | options
         trainers.append(Looping(connect(address, **options), background))
         return trainers[-1]
 
@@ -64,7 +64,7 @@ def is_whole(rows):
 
 @pytest.mark.parametrize("max_passes", [2, 3])
 def test_all_go_on_after_one_trainer_pauses_and_another_pauses_for_longer(numbered, looping, max_passes):
-    address = numbered(stall_timeout=0.4, min_trainers=3, max_passes=max_passes).address
+    address = numbered(stall_timeout=0.4, step_rows=100, min_trainers=3, max_passes=max_passes).address
     first, second, steady = trainers = [looping(address) for _ in range(3)]
     for pausing, rows in ((first, 3000), (second, 9000)):
         pausing.goes_on(100)
@@ -76,7 +76,7 @@ def test_all_go_on_after_one_trainer_pauses_and_another_pauses_for_longer(number
 
 
 def test_three_trainers_that_start_far_apart_take_turns_on_two_passes(numbered, looping):
-    address, trainers = numbered(stall_timeout=0.4, fill_steps=5, step_seconds=0.001).address, []
+    address, trainers = numbered(stall_timeout=0.4, step_rows=100, fill_steps=5, step_seconds=0.001).address, []
     for _ in range(3):
         trainers.append(looping(address))
         trainers[-1].goes_on(3000)
@@ -85,7 +85,7 @@ def test_three_trainers_that_start_far_apart_take_turns_on_two_passes(numbered, 
 
 
 def test_a_job_whose_ranks_wait_for_an_evaluation_goes_on_aligned(numbered, connect, looping):
-    address = numbered(stall_timeout=0.4).address
+    address = numbered(stall_timeout=0.4, step_rows=100).address
     others = [looping(address)]
     others[0].goes_on(3000)
     others.append(looping(address))
@@ -98,7 +98,7 @@ def test_a_job_whose_ranks_wait_for_an_evaluation_goes_on_aligned(numbered, conn
 
 
 def test_the_log_says_once_that_a_late_trainer_slows_the_others_and_names_the_remedies(numbered, looping):
-    server = numbered(fill_steps=100, step_seconds=0.02, step_rows=50)
+    server = numbered(fill_steps=100, step_seconds=0.02, step_rows=100)
     looping(server.address, name="early").goes_on(1000)
     late = looping(server.address, name="late")
     late.goes_on(100)
@@ -109,8 +109,8 @@ def test_the_log_says_once_that_a_late_trainer_slows_the_others_and_names_the_re
 
 
 def test_a_wait_for_a_pass_is_progress_and_is_explained_everywhere(numbered, connect, looping, background, caplog):
-    server = numbered(max_passes=1)
-    looping(server.address).goes_on(3000)
+    server = numbered(max_passes=1, step_rows=100, step_seconds=0.05)
+    looping(server.address).goes_on(1000)
     waiting = background(batches, connect(server.address, name="late", start="beginning", timeout=1), 1)
     reason = "all passes are in use (max_passes allows 1), so trainers take turns, and 0 are ahead of this one"
     eventually(lambda: reason in caplog.text and reason in server.stderr)

@@ -1,10 +1,9 @@
-"""Trainers that run in processes of their own. As a script, this is one rank under torchrun."""
+"""Trainers that run in processes of their own."""
 
 import json
 import os
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as distributed
@@ -33,9 +32,10 @@ def print_status_to_closed_pipe(arguments):
     main(["status", *arguments])
 
 
-def _train_as_rank(address, out):
-    distributed.init_process_group("gloo")
-    rank, world_size = distributed.get_rank(), distributed.get_world_size()
+def train_as_rank(arguments):
+    address, out, rank, world_size = arguments
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    distributed.init_process_group("gloo", (out / "rendezvous").as_uri(), rank=rank, world_size=world_size)
     client = BufferClient(address, rank=rank, world_size=world_size, device="cpu", max_rows=7 * 16)
     steps = []
     for acts in client:
@@ -46,7 +46,3 @@ def _train_as_rank(address, out):
     (out / f"state-{rank}.json").write_text(json.dumps(client.state_dict()))
     distributed.barrier()
     distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    _train_as_rank(sys.argv[1], Path(sys.argv[2]))
