@@ -187,7 +187,9 @@ def test_flags_override_the_file(settings, tmp_path):
     assert [model.name for model in config.models] == ["a", "b"] and [s.path for s in config.data] == ["x", "y"]
 
 
-def test_only_the_demos_own_corpus_is_repeated_forever():
-    demo, own = (config_from(build_parser().parse_args(["serve", *flags])) for flags in ([], ["--data", "mine.txt"]))
+def test_only_the_demos_own_corpus_is_repeated_forever_and_has_its_outliers_dropped():
+    commands = [], ["--data", "mine.txt"], ["--outlier-ratio", "none"]
+    demo, own, unfiltered = (config_from(build_parser().parse_args(["serve", *flags])) for flags in commands)
 
     assert (demo.epochs, own.epochs) == ("forever", 1) and demo.models == own.models
+    assert (demo.outlier_ratio, own.outlier_ratio, unfiltered.outlier_ratio) == (10, None, None)

@@ -17,6 +17,8 @@ _DEMO_SITES = {
 }
 # Small enough for the first batch to come within a minute on two cores.
 _DEMO_SIZES = {"seq_len": 128, "batch_size": 512, "buffer_mult": 16, "norm_batches": 8, "epochs": "forever"}
+# A few of the instruct model's rows have a hundred times the usual norm, and each would outweigh the rest of its batch.
+_DEMO_FILTER = {"outlier_ratio": 10}
 SHARING_KEYS = ("max_passes", "min_trainers", "stall_timeout", "window_bytes")
 _METAVARS = {
     "models": "MODEL",
@@ -55,6 +57,8 @@ def config_from(arguments: argparse.Namespace) -> Config:
     flags = given_keys(arguments)
     if flags.get("normalize") in (["none"], ["mean_norm"]):
         flags["normalize"] = flags["normalize"][0]
+    if flags.get("outlier_ratio") == "none":
+        flags["outlier_ratio"] = None
     if arguments.config:
         return validate(read_file(arguments.config) | flags)
     if "data" in flags:
@@ -66,7 +70,7 @@ def config_from(arguments: argparse.Namespace) -> Config:
 def demo_config(keys: dict[str, Any]) -> Config:
     from activation_server.sources.demo import demo_sources
 
-    return validate(_DEMO_SITES | _DEMO_SIZES | {"data": demo_sources()} | keys)
+    return validate(_DEMO_SITES | _DEMO_SIZES | _DEMO_FILTER | {"data": demo_sources()} | keys)
 
 
 def config_without_harvest(keys: dict[str, Any]) -> Config:
