@@ -23,14 +23,14 @@ def client_of(address, **options):
     return BufferClient(address, **{"device": "cpu", "start": "beginning", "timeout": 90} | options)
 
 
-def read_to_end(client):
+def read_to_end(client, labels=LABELS):
     """Arrays of each label, and of `acts`."""
     batches = []
     try:
         while True:
             batches.append(client.next_batch())
     except EndOfStream:
-        return {name: torch.cat([getattr(batch, name) for batch in batches]).numpy() for name in (*LABELS, "acts")}
+        return {name: torch.cat([getattr(batch, name) for batch in batches]).numpy() for name in (*labels, "acts")}
 
 
 def released(name):
