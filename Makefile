@@ -3,6 +3,7 @@
 PYTHON ?= python3
 CONFIG =
 ARGS =
+BASE =
 
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt
@@ -10,7 +11,7 @@ PROTO = proto/activation_client/v1/activations.proto
 protoc = .venv-protoc/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
 
-.PHONY: help install serve demo test test-ray recipes lint proto check-proto check-wheel check-release bench soak constraints
+.PHONY: help install serve demo test test-ray recipes lint proto check-proto check-wheel check-release check-image bench soak constraints
 .NOTPARALLEL:  # Two pips must not write to one environment.
 
 help:  ## List these targets
@@ -54,6 +55,9 @@ check-wheel: .venv/installed-test  ## Try the wheel without extras, on the oldes
 
 check-release: .venv/installed-test  ## Try the released client on today's server, and the other way round
 	$(BIN)/python -m pytest -ra tests/golden/check_release.py $(ARGS)
+
+check-image: .venv/installed-test  ## Build the image and serve from it: with Docker, or with buildah on BASE=IMAGE
+	IMAGE_BASE="$(BASE)" IMAGE_BUILD_ARGS="$(ARGS)" $(BIN)/python -m pytest -s tests/packaging/check_image.py
 
 bench: .venv/installed-bench .venv/installed-ray  ## Run the benchmarks, with ARGS="..."
 	$(BIN)/python -m benchmarks $(ARGS)
