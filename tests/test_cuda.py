@@ -170,6 +170,6 @@ def test_batches_land_on_the_current_gpu_intact_while_it_is_busy(serve, shared_m
             work @ work
             found.append(client.next_batch())
 
-    assert {tensor.device for tensor in vars(found[0]).values()} == {torch.device("cuda", 0)}
+    assert {tensor.device for tensor in vars(found[0]).values() if torch.is_tensor(tensor)} == {torch.device("cuda", 0)}
     assert len(expected) == 28 and rows_of(found) == rows_of(expected)
     assert np.isfinite(next(iter(BufferClient(address, split="validation"))).cpu().numpy()).all()

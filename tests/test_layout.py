@@ -72,7 +72,7 @@ def test_the_server_takes_from_the_client_only_its_core_the_protocol_and_the_mea
     allowed = {"core"}
     if STAGES.index(stage) >= STAGES.index("transport"):
         allowed |= {"v1"}
-    allowed |= {"relay": {"stream", "options"}, "commands": {"stream"}}.get(stage, set())
+    allowed |= {"relay": {"stream", "options"}, "cluster": {"stream"}, "commands": {"stream"}}.get(stage, set())
 
     assert parts <= allowed
 

@@ -23,14 +23,18 @@ from activation_client.errors import ActivationError, EndOfStream, RequestError,
 from activation_client.info import Info, Site, check_expected, describe, pick_sites, site_numbers
 from activation_client.options import expected_names, site_list, subscription, whole_number
 from activation_client.queries.asking import Queries
+from activation_client.queries.evaluation import Evaluation
+from activation_client.queries.prompts import Prompt, listed_prompts, prompt_message
+from activation_client.queries.whole_sequences import SequenceBatch, listed_ids, select
 from activation_client.stream import forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
 from activation_client.stream.prefetch import Prefetcher
 from activation_client.stream.to_device import Arrival, memory_for, resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
+from activation_client.view import View
 
 
-class BufferClient(Queries):
+class BufferClient:
     """One trainer's place in a server's stream. It connects on first use, and reconnects by itself.
 
     Use it from one thread at a time.
@@ -45,7 +49,8 @@ class BufferClient(Queries):
         sites: A list picks and orders sites, by number or as "model:hook". One alone gives `[batch, d_model]`.
         expect: A "model:hook", model or hook for each of this client's sites. Any other stream is refused.
         normalize: False undoes the server's factors, to within bfloat16 rounding.
-        rank, world_size: Take slice `rank` of each global batch of `world_size * batch_size` rows.
+        rank, world_size: Take slice `rank` of each global batch of `world_size * batch_size` rows. Under
+            `torch.distributed` they must be given: `world_size=1` gives each process the whole stream.
         start: "live" (the default for a lone rank) joins running trainers, if any. Or "beginning".
         on_gap: "wait" never skips. "skip" never holds others back, and counts in `skipped_rows`.
         split: "train" or "validation".
@@ -68,8 +73,8 @@ class BufferClient(Queries):
         sites: int | str | Sequence[int | str] | None = None,
         expect: str | Sequence[str | Site] | None = None,
         normalize: bool = True,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         start: Literal["live", "beginning"] | None = None,
         on_gap: Literal["wait", "skip"] = "wait",
         split: Literal["train", "validation"] = "train",
@@ -84,25 +89,23 @@ class BufferClient(Queries):
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self._endpoint = Endpoint(address, token, tls)
-        self._address = address  # One from `activation_server.start` keeps its server alive.
-        self._one_site = sites is not None and np.ndim(sites) == 0
-        self._sites = site_list(sites)
+        self._view = View(site_list(sites), sites is not None and np.ndim(sites) == 0, normalize, dtype, device)
+        self._queries = Queries(self._endpoint, self._view, timeout)
         self._expect = expected_names(expect)
         self._subscribe = subscription(
             name=name,
             split=split,
             batch_size=batch_size,
-            rank=rank,
-            world_size=world_size,
+            rank=0 if rank is None else rank,
+            world_size=1 if world_size is None else world_size,
             start=start,
             on_gap=on_gap,
             wants_ring=shared_memory and wire.HAS_RINGS,
             wants_direct=direct and wire.HAS_DIRECT and not tls,
         )
-        self._dtype = dtype
-        self._results = HostMemory()
-        self._device = device
-        self._normalize = normalize
+        if rank is None and self._subscribe.world_size > 1:
+            raise RequestError(f"world_size is {world_size}, so give rank too, or every process gets the same rows.")
+        self._has_ranks = (rank, world_size) != (None, None)
         self._max_rows = None if max_rows is None else whole_number("max_rows", max_rows, 0, 2**63)
         self._timeout = timeout
         self._state = State(split)
@@ -117,29 +120,28 @@ class BufferClient(Queries):
         """A fresh `[batch, sites, d_model]` tensor. Raises `EndOfStream` after the last."""
         arrival, waited = self._wait()
         values, layout = self._activations(arrival)
-        acts = values if self._one_site else layout.stack(values)
+        acts = values if self._view.is_one_site else layout.stack(values)
         self._advance(arrival, waited, self._state_after(arrival))
         return acts
 
     def next_batch(self) -> Batch:
         """Like `next`, with each row's token and origin."""
         arrival, waited = self._wait()
-        labels = to_device(batch_labels(arrival.labels), resolve_device(self._device))
-        batch = Batch(self._arranged(*self._activations(arrival)), *labels)
+        labels = to_device(batch_labels(arrival.labels), resolve_device(self._view.device))
         state = self._state_after(arrival)
-        batch._with_state(state.to_dict())
+        batch = Batch(self._view.arrange(*self._activations(arrival)), *labels, state=state.to_dict())
         self._advance(arrival, waited, state)
         return batch
 
     @property
     def info(self) -> Info:
         if self._info is None:
-            info = self._call("GetInfo", pb.GetInfoRequest(reads_widths=True), pb.GetInfoResponse).info
-            sites = site_numbers(self._sites, info.sites)
-            described = describe(info, sites, self._subscribe.batch_size, self._normalize)
+            info = self._queries.info()
+            sites = site_numbers(self._view.sites, info.sites)
+            described = describe(info, sites, self._subscribe.batch_size, self._view.normalize)
             if self._expect is not None:
                 check_expected(self._expect, described.sites, self._endpoint.address)
-            self._sites, self._info = list(sites), described
+            self._view.sites, self._info = list(sites), described
             self._subscribe.batch_size = self._info.batch_size
             if self._state.identity is None:
                 self._restart_at(replace(self._state, identity=info.identity))
@@ -148,11 +150,11 @@ class BufferClient(Queries):
     @property
     def normalize(self) -> bool:
         """The option of that name. A change holds from the next batch on."""
-        return self._normalize
+        return self._view.normalize
 
     @normalize.setter
     def normalize(self, value: bool) -> None:
-        self._normalize, self._info = bool(value), None
+        self._view.normalize, self._info = bool(value), None
 
     @property
     def normalisation_factor(self) -> torch.Tensor:
@@ -178,9 +180,86 @@ class BufferClient(Queries):
         self._info = None
         self._restart_at(loaded)
 
+    def sequence(self, id: Any) -> Any:
+        """The `TracedSequence` behind a value of `Batch.sequence`, or a list of them for many ids.
+
+        A tensor with one element counts as one id.
+        """
+        if isinstance(id, list | tuple | range) or (np.ndim(id) and len(id) != 1):
+            ids = listed_ids(id)
+            found = {each: self.sequence(each) for each in set(ids)}
+            return [found[each] for each in ids]
+        return self._queries.trace(whole_number("id", id, 0, 2**63 - 1))
+
+    def activations(
+        self, prompt: Prompt | Sequence[Prompt], *, normalize: bool | None = None, add_generation_prompt: bool = False
+    ) -> Any:
+        """The `PromptActivations` of a text, a conversation or a list of token ids. A list of those gives a list.
+
+        `normalize` is by default the client's. `add_generation_prompt` ends each conversation with the opening of an
+        assistant's turn.
+        """
+        many = listed_prompts(prompt)
+        prompts = [prompt_message(each) for each in many or [prompt]]
+        for each in prompts:
+            each.add_generation_prompt = add_generation_prompt
+        self._resolve_sites()
+        results = self._queries.activations(prompts, self.normalize if normalize is None else normalize)
+        return results if many else results[0]
+
+    def sequences(
+        self,
+        count: int | None = None,
+        *,
+        split: Literal["train", "validation"] | None = None,
+        start: int = 0,
+        ids: Sequence[int] | torch.Tensor | None = None,
+        batch_size: int | None = None,
+    ) -> Iterator[SequenceBatch]:
+        """Whole sequences in order, in batches. It does not move this client's place in the stream.
+
+        Args:
+            count: In all, for all ranks together. By default, to the split's end. Ranks take the sequences in turn.
+            split: By default, the client's.
+            start: The first one's index in the split, or its id.
+            ids: These, of either split, instead of `count` and `start`.
+            batch_size: Sequences in a batch.
+        """
+        wanted = select(self.info, split or self._state.split, count, start, ids, batch_size)
+        own = replace(wanted, ids=wanted.ids[self._subscribe.rank :: self._subscribe.world_size])
+        return self._queries.sequences(self.info, own)
+
+    def evaluate(
+        self,
+        reconstruct: Callable[[Any], Any],
+        sequences: int | Sequence[int] | torch.Tensor = 64,
+        *,
+        split: Literal["train", "validation"] = "validation",
+        ablation: Literal["zero", "mean"] = "zero",
+        splice: int | str | Sequence[int | str] | None = None,
+        batch_size: int | None = None,
+    ) -> Evaluation:
+        """The models' losses with a reconstruction spliced in at one site at a time. Ranks do not divide this.
+
+        Args:
+            reconstruct: Takes what `next()` gives, or `site_acts` for unequal widths, and returns the same shape.
+            sequences: How many from the split's start, or their ids.
+            ablation: What `ablated_loss` puts in place of the site: zeros, or `info.mean`.
+            splice: Which of this client's sites to splice, by number or name. By default, all.
+            batch_size: Sequences in each call of `reconstruct`.
+        """
+        if ablation not in ("zero", "mean"):
+            raise RequestError(f"ablation must be 'zero' or 'mean', not {ablation!r}.")
+        info, (count, ids) = self.info, (sequences, None) if np.ndim(sequences) == 0 else (None, sequences)
+        wanted = select(info, split, count, 0, ids, batch_size)
+        spliced = pick_sites(len(info.sites), site_numbers(site_list(splice), info.sites), "splice")
+        request = pb.EvaluateRequest(name=self._subscribe.name, ablates_with_mean=ablation == "mean")
+        return self._queries.evaluate(info, wanted, reconstruct, spliced, request, self._note_reading)
+
     def close(self) -> None:
-        """Leaves the stream, so that no other trainer waits for this one. `state_dict` still works."""
-        self._closed, self._results = True, HostMemory()
+        """Leaves the stream, so that no trainer waits for this one, and ends every call. `state_dict` still works."""
+        self._closed, self._view.memory = True, HostMemory()
+        self._queries.cancel()
         self._restart_at(self._state)
 
     def __enter__(self) -> Self:
@@ -249,16 +328,17 @@ class BufferClient(Queries):
             raise ActivationError("The client is closed.")
         wrappers.check_worker(self._made_in_worker, self._subscribe.rank, self._subscribe.world_size)
         if self._state.split == "train":
-            wrappers.check_rank(self._subscribe.rank, self._subscribe.world_size)
-        sites = self._site_numbers()
+            wrappers.check_rank(self._subscribe.rank, self._subscribe.world_size, self._has_ranks)
+        self._resolve_sites()
+        sites = self._view.site_numbers
         self._restart_at(self._state)
         subscribe = copy.deepcopy(self._subscribe)
         subscribe.MergeFrom(pb.Subscribe(start=self._state.position, expected=self._state.identity, sites=sites))
-        self._device = resolve_device(self._device)
+        self._view.device = resolve_device(self._view.device)
         rows_wanted = None if self._max_rows is None else self._max_rows - self._state.rows
         forks.before_channel()
         prefetcher = Prefetcher(
-            self._endpoint, subscribe, memory_for(self._device), self._state.shard_rows, rows_wanted
+            self._endpoint, subscribe, memory_for(self._view.device), self._state.shard_rows, rows_wanted
         )
         # In this order, wherever Ctrl-C lands, a thread that runs can be stopped and `_prefetcher` is one that runs.
         self._stop_prefetcher = weakref.finalize(self, prefetcher.stop)  # Also runs at exit.
@@ -267,15 +347,24 @@ class BufferClient(Queries):
         return prefetcher
 
     def _restart_at(self, state: State) -> None:
-        self._prefetcher, self._state = None, state
+        self._prefetcher, self._state, self._queries.expected = None, state, state.identity
         if self._stop_prefetcher:
             self._stop_prefetcher()
 
+    def _resolve_sites(self) -> None:
+        """Names take a call to the server, and so does `expect`."""
+        if self._expect is not None or any(isinstance(site, str) for site in self._view.sites):
+            _ = self.info
+
+    def _note_reading(self) -> None:
+        if self._prefetcher:
+            self._prefetcher.note_reading()
+
     def _activations(self, arrival: Arrival) -> tuple[torch.Tensor, RowLayout]:
-        sites = pick_sites(len(arrival.info.sites), self._site_numbers())
+        sites = pick_sites(len(arrival.info.sites), self._view.site_numbers)
         layout, factors = RowLayout.of(arrival.info).select(sites), arrival.info.identity.factors
         values = arrival.payload().view(ELEMENT).view(-1, layout.width)
-        return self._delivered(values, layout, [factors[site] for site in sites]), layout
+        return self._view.convert(values, layout, [factors[site] for site in sites]), layout
 
     def _state_after(self, arrival: Arrival) -> State:
         header, state = arrival.header, self._state
@@ -301,7 +390,7 @@ class BufferClient(Queries):
         prefetcher, self._prefetcher = self._prefetcher, None
         assert prefetcher is not None
         prefetcher.pop(waited)
-        self._state, self._prefetcher = advanced, prefetcher
+        self._queries.expected, self._state, self._prefetcher = advanced.identity, advanced, prefetcher
 
 
 _FIXED_OPTIONS = set(inspect.signature(BufferClient).parameters) - {"normalize"}

@@ -3,13 +3,13 @@
 import difflib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from activation_client.core.layout import ROLES, RowLayout, equal_widths_only
+from activation_client.core.layout import RowLayout, unequal_widths
 from activation_client.errors import RequestError
 from activation_client.v1 import activations_pb2 as pb
 
@@ -22,13 +22,13 @@ class Site:
     hook: str
 
 
-@equal_widths_only("d_model")
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True)
 class Info:
     """The stream as one client reads it: everything per site follows that client's `sites`."""
 
     sites: tuple[Site, ...]
-    d_model: int
+    widths: tuple[int, ...]
+    """One for each site."""
     batch_size: int
     factors: tuple[float, ...]
     """What the server multiplies each site's activations by."""
@@ -40,32 +40,23 @@ class Info:
     fingerprint: dict[str, Any]
     """What decides the rows and values, with models and data pinned to their content."""
     server_version: str
-    mean: torch.Tensor
+    mean: torch.Tensor = field(repr=False, compare=False)
     """float32 [sites, d_model], or a list for sites of unequal width: an estimate for the rows that it returns."""
-    std: torch.Tensor
-    roles: tuple[str, ...] = ROLES
+    std: torch.Tensor = field(repr=False, compare=False)
+    roles: tuple[str, ...]
     """What `Batch.role` indexes."""
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        """One for each site."""
-        width = vars(self)["d_model"]
-        return tuple(width) if isinstance(width, list) else (width,) * len(self.sites)
+    def d_model(self) -> int:
+        """The width of every site. It raises `RequestError` if they differ."""
+        if (width := RowLayout(self.widths).d_model) is None:
+            raise unequal_widths(self.widths)
+        return width
 
     def to_json(self) -> str:
         """All of it, for saving beside trained weights."""
-        fields = self._fields() | {"sites": list(map(asdict, self.sites)), "mean": self.mean, "std": self.std}
+        fields = vars(self) | {"sites": list(map(asdict, self.sites)), "d_model": RowLayout(self.widths).d_model}
         return json.dumps(fields, default=torch.Tensor.tolist, ensure_ascii=False)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Info) and self._fields() == other._fields()
-
-    def __repr__(self) -> str:
-        return f"Info({', '.join(f'{name}={value!r}' for name, value in self._fields().items())})"
-
-    def _fields(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name not in ("mean", "std")}
-        return fields | {"d_model": RowLayout(self.widths).d_model, "widths": self.widths, "roles": self.roles}
 
 
 def site_numbers(sites: list[int | str], known: Sequence[Site | pb.Site]) -> list[int]:
@@ -120,7 +111,7 @@ def describe(info: pb.Info, sites: list[int], batch_size: int, normalized: bool)
 
     return Info(
         sites=tuple(Site(info.sites[site].model, info.sites[site].hook) for site in sites),
-        d_model=layout.d_model or list(layout.widths),  # type: ignore[arg-type]
+        widths=layout.widths,
         batch_size=batch_size or info.batch_size,
         factors=factors,
         normalized=normalized,
@@ -130,5 +121,5 @@ def describe(info: pb.Info, sites: list[int], batch_size: int, normalized: bool)
         server_version=info.server_version,
         mean=statistic(info.mean),
         std=statistic(info.std),
-        roles=tuple(info.roles) or ROLES,
+        roles=tuple(info.roles),
     )

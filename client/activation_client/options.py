@@ -76,6 +76,4 @@ def subscription(
         may_skip=on_gap == "skip",
         wants_ring=wants_ring,
         wants_direct=wants_direct,
-        follows_shards=True,
-        reads_widths=True,
     )

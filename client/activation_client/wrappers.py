@@ -4,8 +4,10 @@ A framework tells the iterator that it wraps nothing about itself, so its loops 
 name. One that is not recognized goes unchecked. `make recipes` runs these checks under the real frameworks.
 """
 
+import itertools
 import sys
 import traceback
+import weakref
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -28,6 +30,7 @@ _READING_AHEAD = {
         for method in ("__iter__", "__next__")
     },
 }
+_PACKAGES = ("accelerate", "lightning", "pytorch_lightning", "torch", "torchdata")
 _SAVES_IN_TIME = ("accelerate.data_loader", "DataLoaderAdapter._update_state_dict")  # Just before it reads ahead.
 _REMEDY = "Read with next_batch(), and continue from the batch.state of the last batch that was trained on."
 
@@ -40,6 +43,8 @@ class Wrappers:
         """The framework that holds a batch which has not been trained on."""
         self._holds_stale_batch = False
         self._has_warned = False
+        self._iterators: weakref.WeakSet[object] = weakref.WeakSet()
+        """Those that loops have read through. A new loop makes at least one new iterator."""
 
     def note_load(self) -> None:
         """A state has been loaded, so a batch that a framework has read ahead is from the wrong place."""
@@ -57,17 +62,17 @@ class Wrappers:
         loop = next((name for name in _READING_AHEAD if name in frames), None)
         if loop is None or split != "train":
             return
-        framework, variables = _READING_AHEAD[loop], frames[loop].f_locals
-        if framework == "Lightning" and getattr(variables["self"], "length", 0) is not None:
+        framework = _READING_AHEAD[loop]
+        if framework == "Lightning" and getattr(frames[loop].f_locals["self"], "length", 0) is not None:
             return  # It reads ahead only to find the end of a loader of unknown length.
-        # A mark on the frame tells a new loop from the last one, and keeps neither alive.
-        mark = f"activation_client {id(self)}"
-        is_new = loop[1].endswith("__iter__") and mark not in variables
+        iterators = _iterators_under(frames[loop])
+        is_new = loop[1].endswith("__iter__") and not iterators <= self._iterators
         if is_new and self.read_ahead_by:
             raise RequestError(f"{self.read_ahead_by} read a batch ahead, and lost it when its loop ended. {_REMEDY}")
         if self._holds_stale_batch and not is_new:
             raise RequestError(f"A state was loaded after {framework} had read a batch. Load it before the loop.")
-        variables[mark], self.read_ahead_by, self._holds_stale_batch = True, framework, False
+        self._iterators |= iterators
+        self.read_ahead_by, self._holds_stale_batch = framework, False
 
     def marked(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state that is ahead does harm only when it is loaded, so that is when it is an error."""
@@ -98,22 +103,36 @@ def check_worker(made_in_worker: bool, rank: int, world_size: int) -> None:
         )
 
 
-def check_rank(rank: int, world_size: int) -> None:
-    """Only a warning, because the processes may each train a dictionary of their own, or a part of one."""
+def check_rank(rank: int, world_size: int, is_given: bool) -> None:
+    """Under `torch.distributed`, two processes get the same rows only if the client was told that they should."""
     own_rank, processes = _process_group()
-    if processes > 1 and world_size in (1, processes) and rank != own_rank:
-        log.warning(
-            "This is rank %d of %d, but its client has rank=%d, world_size=%d, so it gets the same rows as another "
-            "rank. For data-parallel training, give the client this process's rank and world_size, and let nothing "
-            "else, such as accelerator.prepare, divide its batches.",
-            *(own_rank, processes, rank, world_size),
+    if rank == own_rank or processes == 1:
+        return
+    if world_size == processes or not (is_given or _callers().keys() & _DIVIDING):
+        raise RequestError(
+            f"This process is rank {own_rank} of {processes}, but its client has rank={rank}, so it would get the "
+            f"same rows as another rank. For data-parallel training, give it rank={own_rank}, world_size={processes}. "
+            "If each process should get the whole stream, give it world_size=1."
         )
 
 
 def _callers() -> dict[tuple[Any, str], FrameType]:
-    """By module and function. It leaves out the frame that asks, which would then be in a cycle with the result."""
+    """The stack by module and function, or nothing if no framework is imported.
+
+    It leaves out the frame that asks, which would then be in a cycle with the result.
+    """
+    if not any(module in sys.modules for module, _ in _READING_AHEAD):
+        return {}
     stack = traceback.walk_stack(sys._getframe(2))
     return {(frame.f_globals.get("__name__"), frame.f_code.co_qualname): frame for frame, _ in stack}
+
+
+def _iterators_under(loop: FrameType) -> weakref.WeakSet[object]:
+    """The frameworks' own iterators that `loop` is reading through, as far down as the user's code."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    downwards = reversed(list(itertools.takewhile(lambda frame: frame is not loop, stack)))
+    own = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES, downwards)
+    return weakref.WeakSet(frame.f_locals["self"] for frame in own if frame.f_code.co_name == "__next__")
 
 
 def _process_group() -> tuple[int, int]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from activation_client.core.recording_format import Manifest
 from activation_server.config import Config
@@ -15,7 +15,7 @@ from activation_server.recording.recorder import estimate_epoch_rows, with_recor
 from activation_server.recording.replay import FILES_HELD, ReplayStream
 from activation_server.recording.writer import Writer
 from activation_server.relay.stream import RemoteStream
-from activation_server.relay.upstream import Directory, OwnShards, Upstream
+from activation_server.relay.upstream import Upstream
 from activation_server.rpc.requests import MAX_TRAINERS
 from activation_server.rpc.service import Served
 from activation_server.sharing.harvest_loop import PassLimit, pass_limit
@@ -27,16 +27,15 @@ from activation_server.stream.memory_plan import host_pass_bytes, window_bytes
 from activation_server.stream.one_shard import OneShard
 from activation_server.worker import Worker
 
+if TYPE_CHECKING:
+    from activation_server.cluster.recorded import RecordedShards
+
 log = logging.getLogger(__name__)
 
 DISK_WINDOW_BYTES = 256 << 20
 """The default where rows come from a recording or go to one, since a window then saves no harvest."""
 RELAY_WINDOW_BYTES = 1 << 30
 _MOST_LIVE_PASSES = 16
-
-
-class RunningShards(Directory, Protocol):
-    def epoch_rows(self) -> int: ...
 
 
 def open_live(config: Config, report: Report) -> Served:
@@ -104,7 +103,7 @@ def open_recorder(
     destination: Destination,
     found: Manifest | None,
     max_file_bytes: int | None,
-    start_shards: Callable[[Config, Report], RunningShards],
+    start_shards: Callable[[Config, Report], "RecordedShards"],
 ) -> Recorder:
     """`found` is what `destination.claim()` returned."""
     config = with_recorded_factors(config, found)
@@ -113,22 +112,27 @@ def open_recorder(
         writer = Writer(destination, found, live, max_file_bytes)
         return Recorder(config, live, destination, writer, partial(estimate_epoch_rows, live), partial(Prompter, live))
     shards = start_shards(config, report)
-    upstream = OwnShards(shards)
-    remote = RemoteStream(upstream)
+    remote = RemoteStream(shards)
     writer = Writer(destination, found, remote, max_file_bytes)
-    return Recorder(config, remote, destination, writer, shards.epoch_rows, lambda: None, upstream)
+    return Recorder(config, remote, destination, writer, shards.epoch_rows, lambda: None, shards)
 
 
 def _served_live(config: Config, stream: Stream, prompter: Prompter | None) -> Served:
     size = host_pass_bytes(config, stream.description.layout.row_bytes)
-    return Served(stream, _policy(config, stream), pass_limit(config, size, _MOST_LIVE_PASSES, config.shards), prompter)
+    return Served(
+        stream,
+        _policy(config, stream),
+        pass_limit(config, size, _MOST_LIVE_PASSES, config.shards),
+        prompter,
+        epochs=config.epochs,
+    )
 
 
 def _served_from_disk(config: Config, stream: Stream, rows_per_file: int, is_local: bool) -> Served:
     policy = replace(_policy(config, stream), reach_rows=rows_per_file, reads_recording=True)
     held_rows = 0 if is_local else FILES_HELD * rows_per_file  # Local files are mapped.
     size = policy.window_bytes + held_rows * stream.description.layout.row_bytes
-    return Served(stream, policy, pass_limit(config, size, MAX_TRAINERS))
+    return Served(stream, policy, pass_limit(config, size, MAX_TRAINERS), epochs=config.epochs)
 
 
 def _policy(config: Config, stream: Stream) -> Policy:

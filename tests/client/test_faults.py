@@ -110,6 +110,7 @@ def test_a_trainer_that_waits_for_loading_gets_the_error_that_ends_it(
 def test_a_call_to_a_server_that_is_loading_is_told_that_all_is_well(numbered, tmp_path, method):
     with channel_to(numbered(gate=tmp_path / "gate").address) as channel:
         response = getattr(ActivationServiceStub(channel), method)(getattr(pb, f"{method}Request")(), timeout=60)
+        [response] = response if method == "GetActivations" else [response]
 
     assert response.waiting.healthy and "starting" in response.waiting.reason
 

@@ -151,3 +151,15 @@ def test_dataloader_workers_that_would_repeat_rows_are_refused(endless, connect,
         with pytest.raises(RequestError, match="workers would read the same rows"):
             client.next()
     assert numbers(batches(connect(endless.address, rank=1, world_size=2), 1)) == list(range(8, 16))
+
+
+def test_ranks_that_would_repeat_rows_are_refused(endless, connect, monkeypatch):
+    monkeypatch.setattr("activation_client.wrappers._process_group", lambda: (1, 2))
+
+    for options in ({}, {"rank": 0, "world_size": 2}):
+        with pytest.raises(RequestError, match=r"give it rank=1, world_size=2.*world_size=1"):
+            connect(endless.address, **options).next()
+    with pytest.raises(RequestError, match="give rank too"):
+        connect(endless.address, world_size=2)
+    assert numbers(batches(connect(endless.address, rank=1, world_size=2), 1)) == list(range(8, 16))
+    assert numbers(batches(connect(endless.address, world_size=1, start="beginning"), 1)) == list(range(8))

@@ -12,12 +12,12 @@ from activation_client.stream.endpoint import Endpoint
 from activation_server.cluster.front import Front
 from activation_server.cluster.shard import ShardState
 from activation_server.cluster.supervisor import Member
-from activation_server.rpc.methods import LOOKUPS
+from activation_server.relay.upstream import Upstream
 from activation_server.rpc.server import serve
 from activation_server.stream.one_shard import OneShard
 from activation_server.transport.access import Access
-from activation_server.transport.refusal import Refusal
 from tests.numbered import PAGE_ROWS, Numbered, values
+from tests.rpc import calls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +63,6 @@ class ListedSupervisor:
     def size(self):
         return len(self.members)
 
-    token = None
-
     def addresses(self):
         return self.path.read_text().split()
 
@@ -73,22 +71,17 @@ class ListedSupervisor:
 
     start = check = epoch_rows = waiting
 
-
-class ListedFront(Front):
-    """It asks the shards over gRPC, in Ray's place."""
-
-    async def _ask(self, shard, _, method, message):
-        request_type, response_type = LOOKUPS[method]
-        endpoint = Endpoint(f"127.0.0.1{self._supervisor.addresses()[shard]}", None, tls=False)
+    async def status(self, shard):
         try:
-            found = await asyncio.to_thread(
-                endpoint.call_once, method, request_type.FromString(message), response_type, 60
-            )
-        except grpc.RpcError as error:
-            raise Refusal(error.details(), error.code()) from None
-        return found.SerializeToString()
+            return await asyncio.to_thread(calls.status, f"127.0.0.1{self.addresses()[shard]}")
+        except grpc.RpcError:
+            raise TimeoutError from None
+
+    def answer(self, shard, query):
+        """Over gRPC, in Ray's place."""
+        return Upstream(Endpoint(f"127.0.0.1{self.addresses()[shard]}", None, tls=False), "front").answer(query)
 
 
 def serve_front(path):
-    serve(ListedFront(ListedSupervisor(path)), Access(port=0))
+    serve(Front(ListedSupervisor(path)), Access(port=0))
     os._exit(0)

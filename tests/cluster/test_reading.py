@@ -155,12 +155,6 @@ def test_nobody_can_take_one_shard_for_the_whole_stream(sharded, connect):
 
     with pytest.raises(RequestError, match="shard 1, which has only part"):
         connect(service.shards[1].address).next()
-    with (
-        calls.channel_to(service.address) as channel,
-        calls.stream(channel, calls.subscribe()) as (responses, _),
-        pytest.raises(grpc.RpcError, match="must set follows_shards"),
-    ):
-        next(responses)
     with pytest.raises(RequestError, match="590 rows, which is less than one batch of 591"):
         connect(service.address, batch_size=591).next()
 

@@ -7,6 +7,7 @@ import pytest
 
 from activation_client import Recording, RequestError
 from activation_server import startup
+from activation_server.cluster.recorded import RecordedShards
 from activation_server.config.loading import validate
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record
@@ -30,7 +31,10 @@ def serve_shard(arguments):
 
 
 def recorder_of(settings, folder):
-    destination, shards = Destination(folder / "out"), ListedSupervisor(folder / "addresses")
+    destination, shards = (
+        Destination(folder / "out"),
+        RecordedShards(ListedSupervisor(folder / "addresses"), Access(port=0)),
+    )
     return startup.open_recorder(
         validate(settings), print, destination, destination.claim(), 50 * ROW_BYTES, lambda *_: shards
     )

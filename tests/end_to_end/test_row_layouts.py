@@ -3,17 +3,13 @@
 import json
 import pickle
 
-import grpc
 import pytest
 import torch
 
-from activation_client import Batch, Recording, RequestError, fold_factors
-from activation_client.core.layout import read_labels
-from activation_client.v1 import activations_pb2 as pb
+from activation_client import Recording, RequestError, fold_factors
 from tests.cluster.test_reading import Service
 from tests.numbered import Numbered, serve_numbered, values
 from tests.recording.support import record_stream
-from tests.rpc.calls import channel_to, stream, subscribe
 from tests.servers import Process
 from tests.streams import batches
 
@@ -60,19 +56,6 @@ def test_sites_are_picked_by_name(address, connect):
     for name, words in (("hook", "fits .*model 0:hook"), ("model 1:hoook", r"nearest sites are \['model 1:hook'")):
         with pytest.raises(RequestError, match=words):
             connect(address, sites=name).next()
-
-
-def test_an_older_client_is_told_to_upgrade(address):
-    refused = pytest.raises(grpc.RpcError, match=r"differ in width .* Upgrade the client")
-    with channel_to(address) as channel, stream(channel, subscribe()) as (responses, _), refused:
-        next(responses)
-
-
-def test_an_older_servers_rows_have_no_source_or_role():
-    labels = read_labels(pb.BatchHeader(rows=1, token_ids=bytes(4), sequences=bytes(8), positions=bytes(4)))
-
-    assert (labels["source_index"][0], labels["role"][0]) == (-1, 6)
-    assert Batch(torch.zeros(1, 2, 3), *torch.zeros(3, 1)).site_acts[1].shape == (1, 3)
 
 
 def test_through_shards(spawn, connect, tmp_path):

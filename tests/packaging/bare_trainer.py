@@ -5,6 +5,7 @@ import json
 import sys
 
 import grpc
+import torch
 
 from activation_client import BufferClient
 from activation_client.v1 import activations_pb2 as pb
@@ -18,9 +19,10 @@ def read(address, shared_memory):
         batch = client.next_batch()
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             status = ActivationServiceStub(channel).GetStatus(pb.GetStatusRequest(), timeout=60)
+        columns = filter(torch.is_tensor, vars(batch).values())
         return {
             "shape": list(batch.acts.shape),
-            "digests": [hashlib.sha256(column.numpy().tobytes()).hexdigest() for column in vars(batch).values()],
+            "digests": [hashlib.sha256(column.numpy().tobytes()).hexdigest() for column in columns],
             "factors": client.normalisation_factor.tolist(),
             "state": client.state_dict(),
             "shared_memory": any(trainer.shared_memory for trainer in status.trainers),

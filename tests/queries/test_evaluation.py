@@ -102,7 +102,7 @@ def unpadded(blocks, field):
 def test_sequences_come_in_order_with_the_streams_rows_labels_and_mask(address, connect):
     client = connect(address, start="beginning", batch_size=1)
     blocks = list(client.sequences(batch_size=7))
-    fields = {name: torch.cat([getattr(block, name) for block in blocks]) for name in vars(blocks[0])}
+    fields = {name.lstrip("_"): torch.cat([vars(block)[name] for block in blocks]) for name in vars(blocks[0])}
     stream = batches(connect(address, start="beginning", batch_size=64), 20)
 
     assert fields["sequence"].tolist() == list(range(len(fields["sequence"]))) and fields["acts"].shape[1:] == (

@@ -60,7 +60,7 @@ def test_prompts_leave_the_stream_unchanged(serve):
 def test_a_bad_prompt_is_refused_with_its_cause_and_the_next_is_answered(serve):
     refusals = [
         ("x" * 9, "10 tokens, and must have 1 to seq_len = 9"),
-        ("x" * 2_000_000, "larger than max"),
+        ("x" * 2_000_000, "the limit is 1,048,576"),
         ([], "0 tokens"),
         ([5, 50_000], "id 50000, but the models' ids are 0 to 258"),
         ([-1], "each token id"),

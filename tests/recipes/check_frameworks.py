@@ -63,11 +63,18 @@ def test_a_ranks_loader_is_refused_by_way_of_prepare(address, tmp_path):
     assert not list(tmp_path.glob("step-*"))
 
 
-def test_ranks_that_all_read_the_same_rows_are_warned(address, tmp_path):
+def test_ranks_that_would_all_read_the_same_rows_are_refused(address, tmp_path):
     result = run_job("without-ranks", address, tmp_path)
 
-    assert result.returncode == 0
-    assert result.stderr.count("gets the same rows as another rank") == 1
+    assert result.returncode and "give it rank=1, world_size=2" in result.stderr
+    assert not list(tmp_path.glob("step-*-rank-1.pt"))
+
+
+def test_a_loader_that_joins_batches_is_one_loop(address, whole, connect):
+    dataset = run_code("recipes.md", "PyTorch DataLoader")["Batches"](connect(address, start="beginning"))
+    loader = prepare_data_loader(torch.utils.data.DataLoader(dataset, batch_size=4))
+
+    assert torch.equal(torch.cat(list(loader)).flatten(0, 1), whole)
 
 
 def test_a_state_that_lightning_saved_a_batch_ahead_is_refused_when_it_is_loaded(address, connect, tmp_path, caplog):

@@ -102,7 +102,9 @@ def test_a_pass_that_waits_or_is_refused_holds_up_no_other(numbered, relay, conn
         assert numbers(rest.result(90)) == list(range(500_008, 500_808))
 
 
-def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay, connect, background, tmp_path):
+def test_either_end_may_be_killed_and_another_stream_is_an_error(
+    numbered, relay, connect, background, tmp_path, monkeypatch, caplog
+):
     gate, flags = tmp_path / "gate", ("--window-bytes", 2000)
     server = numbered()
     port, upstream = server.port, server.address
@@ -132,8 +134,10 @@ def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay
     server.kill()
     gate.unlink()
     server = numbered(port=port, gate=gate, exits_while_loading=True)
+    monkeypatch.setattr("activation_client.core.reminder.FIRST_SECONDS", 0.0)
+    monkeypatch.setattr("activation_client.core.reminder.EVERY_SECONDS", 0.0)
     failing = background(connect(second.address, start="beginning").next)
-    eventually(lambda: any("loading the weights" in line.waiting for line in status(second.address).trainers))
+    eventually(lambda: "loading the weights" in caplog.text)
     gate.touch()
     with pytest.raises(ServerError, match=f"the upstream {upstream}: .*a library gave up"):
         failing.result(90)
@@ -143,6 +147,29 @@ def test_either_end_may_be_killed_and_another_stream_is_an_error(numbered, relay
         server = numbered(port=port, n_rows=n_rows)
         found += batches(client := resumed(connect(second.address), client.state_dict()))
         assert numbers(found) == list(range(n_rows))
+
+
+def test_a_new_trainer_gets_no_old_window_once_the_upstream_has_another_config(serve, relay, connect):
+    base = {"validation_rows": 16, "epochs": 2, "window_bytes": "1MiB"}
+    server = serve(**base).ready()
+    port, address = server.port, relay(server.address).ready().address
+    two_epochs = rows_of(batches(connect(address, start="beginning")))
+
+    for change in ({"seed": 1}, {"hook_point": "blocks.1.hook_resid_pre"}, {"epochs": 1}):
+        server.kill()
+        server = serve(port=port, **base | change)
+        for options in ({"start": "beginning"}, {"start": "live"}, {"split": "validation"}):
+            client = connect(address, **options)
+            for call in (client.next, lambda client=client: client.info):
+                with pytest.raises(StateMismatchError, match="restart the relay"):
+                    call()
+
+    server.kill()
+    serve(port=port, **base | {"epochs": 3})
+    client = connect(address, start="beginning")
+    found = rows_of(batches(client))
+    assert client.info.config["epochs"] == 3 and 2 * len(found) == 3 * len(two_epochs)
+    assert found[: len(two_epochs)] == two_epochs
 
 
 def test_trainers_hear_the_upstreams_reason_and_time_out_only_if_it_is_down(numbered, relay, connect, background):

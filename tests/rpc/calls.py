@@ -47,7 +47,7 @@ def stream(channel, *requests):
     for request in requests:
         pending.put(request)
     method = channel.stream_stream(
-        "/activation_client.v1.ActivationService/Stream",
+        "/activation_client.v2.ActivationService/Stream",
         request_serializer=lambda request: request if isinstance(request, bytes) else request.SerializeToString(),
         response_deserializer=pb.StreamResponse.FromString,
     )

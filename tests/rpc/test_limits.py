@@ -1,24 +1,24 @@
 """Requests that are wrong or too large, each made beside a trainer that must not notice."""
 
 import contextlib
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 import torch
 
-from activation_client import RequestError
+from activation_client import RequestError, ServerError
 from activation_client.v1 import activations_pb2 as pb
 from activation_client.v1.activations_pb2_grpc import ActivationServiceStub
 from activation_server.rpc import methods
 from tests.numbered import Numbered, numbers, serve_impatiently, serve_numbered, values
-from tests.proxy import Proxy, close_all
+from tests.proxy import Proxy
 from tests.rpc.calls import channel_to, credit, first, status, stream, subscribe
 from tests.servers import eventually
 from tests.streams import batches
 
 INVALID, EXHAUSTED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED
-MISMATCH, UNAVAILABLE = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAVAILABLE
+MISMATCH, NO_PLACE = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.OUT_OF_RANGE
 IDENTITY = pb.Identity(fingerprint={"seed": "49"}, factors=[1.0, 1.0])
 ATTACHED = pb.StreamRequest(ring_attached=pb.RingAttached())
 
@@ -59,7 +59,7 @@ def refusal_of(channel, *requests):
         ([subscribe(start=pb.Position(page=1, row=10))], INVALID, "expected identity"),
         ([subscribe(start=pb.Position(page=2**63, row=1), expected=IDENTITY)], INVALID, "not a position"),
         ([subscribe(start=pb.Position(page=5), expected=IDENTITY)], INVALID, "not a position"),
-        ([subscribe(start=pb.Position(page=10**9, row=10**10), expected=IDENTITY), credit(1)], MISMATCH, "no page"),
+        ([subscribe(start=pb.Position(page=10**9, row=10**10), expected=IDENTITY), credit(1)], NO_PLACE, "no page"),
         ([subscribe(expected=pb.Identity(fingerprint={"é" * 50_000: "1"}))], MISMATCH, "not the stream"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -78,9 +78,28 @@ def test_a_bad_stream_gets_a_clear_status_and_disturbs_nobody(endless, connect, 
 @pytest.mark.parametrize("method", ["GetActivations", "GetInfo", "GetSequence", "GetStatus"])
 def test_a_malformed_call_is_refused(endless, method):
     with channel_to(endless.address) as channel, pytest.raises(grpc.RpcError) as error:
-        channel.unary_unary(f"/activation_client.v1.ActivationService/{method}")(b"\xff\xff", timeout=60)
+        channel.unary_unary(f"/activation_client.v2.ActivationService/{method}")(b"\xff\xff", timeout=60)
 
     assert error.value.code() == INVALID and f"not a {method}Request" in error.value.details()
+
+
+@pytest.mark.parametrize(("number", "older"), [(1, "client"), (3, "server")])
+def test_every_call_of_another_protocol_is_told_which_side_to_upgrade(endless, number, older):
+    for method in pb.DESCRIPTOR.services_by_name["ActivationService"].methods:
+        with channel_to(endless.address) as channel, pytest.raises(grpc.RpcError) as error:
+            channel.unary_unary(f"/activation_client.v{number}.ActivationService/{method.name}")(b"", timeout=60)
+
+        assert error.value.code() == INVALID and f"Upgrade the {older}" in error.value.details()
+
+
+def test_a_server_that_does_not_know_this_protocol_is_to_be_upgraded(connect):
+    older = grpc.server(ThreadPoolExecutor(1))
+    client = connect(f"127.0.0.1:{older.add_insecure_port('127.0.0.1:0')}")
+    older.start()
+    for call in (client.next, lambda: client.info, lambda: client.activations("abc")):
+        with pytest.raises(ServerError, match="Upgrade the server"):
+            call()
+    older.stop(None)
 
 
 def test_a_sequence_that_does_not_exist_is_named(endless, connect):
@@ -93,7 +112,7 @@ def test_a_stream_that_never_subscribes_is_ended(spawn):
     with channel_to(server.address) as channel:
         refusal = refusal_of(channel)
 
-    assert refusal.code() == grpc.StatusCode.DEADLINE_EXCEEDED and "No Subscribe" in refusal.details()
+    assert refusal.code() == grpc.StatusCode.DEADLINE_EXCEEDED and "No StreamRequest" in refusal.details()
 
 
 def test_the_257th_trainer_is_refused_until_another_leaves(numbered, connect):
@@ -116,23 +135,13 @@ def serve_one_trainer(stream):
     serve_numbered(stream)
 
 
-@pytest.mark.parametrize("has_id", [True, False])
-def test_a_trainer_whose_link_is_cut_at_the_limit_reconnects(spawn, connect, background, monkeypatch, caplog, has_id):
-    monkeypatch.setattr("activation_client.core.reminder.FIRST_SECONDS", 0.0)
-    monkeypatch.setattr("activation_client.core.reminder.EVERY_SECONDS", 0.0)
-    if not has_id:
-        monkeypatch.setattr("activation_client.stream.prefetch.secrets", SimpleNamespace(token_bytes=lambda size: b""))
+def test_a_trainer_whose_link_is_cut_at_the_limit_reconnects(spawn, connect):
     with Proxy(spawn(serve_one_trainer, Numbered()).ready().port) as proxy:
         client = connect(proxy.address)
         found = batches(client, 2)
-        dead_ends = proxy.cut_unnoticed()
-        later = background(batches, client, 20)
-        if not has_id:
-            eventually(lambda: "limit of 1 trainers" in caplog.text or later.done())
-            close_all(dead_ends)  # As keepalive does, 20 s later.
+        proxy.cut_unnoticed()
 
-        assert numbers(found + later.result()) == list(range(22 * 8))
-        assert ("limit of 1 trainers" in caplog.text) != has_id
+        assert numbers(found + batches(client, 20)) == list(range(22 * 8))
 
 
 def test_batches_and_rings_have_one_allowance_for_all_trainers(numbered):
@@ -165,9 +174,8 @@ def test_a_call_replaces_the_one_with_its_client_id_and_gets_its_memory(numbered
             first(later, "started")
             with pytest.raises(grpc.RpcError, match="has replaced this one"):
                 list(earlier)
-            newcomers = [subscribe(name="a", client_id=b"b"), subscribe(name="new"), subscribe(name="no id")]
 
-            assert [refusal_of(channel, each).code() for each in newcomers] == [EXHAUSTED, EXHAUSTED, UNAVAILABLE]
+            assert refusal_of(channel, subscribe(name="a", client_id=b"b")).code() == EXHAUSTED
 
 
 def test_a_stock_stub_gets_exactly_the_batches_it_gave_credit_for(endless):

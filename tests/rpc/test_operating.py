@@ -20,7 +20,7 @@ from tests.servers import eventually
 from tests.sharing.trainers import print_status_to_closed_pipe
 from tests.streams import batches
 
-SERVICE = "activation_client.v1.ActivationService"
+SERVICE, PROBED = "activation_client.v2.ActivationService", "activation_client.v1.ActivationService"
 ODD_NAME = '[red]a[/b] :smile: \x1b[2J\n"\\ \u202eé'
 ESCAPED_NAME = r'[red]a[/b] :smile: \x1b[2J\n"\ \u202eé'
 
@@ -33,11 +33,11 @@ def read_on(client):
 
 def test_health_turns_to_serving_once_the_models_are_loaded(numbered, tmp_path):
     server = numbered(gate=tmp_path / "gate")
-    assert [health(server.address, name) for name in ("", SERVICE)] == [HealthCheckResponse.NOT_SERVING] * 2
+    assert [health(server.address, name) for name in ("", PROBED)] == [HealthCheckResponse.NOT_SERVING] * 2
     assert "listening" not in server.stdout
 
     (tmp_path / "gate").touch()
-    assert [health(server.ready().address, name) for name in ("", SERVICE)] == [HealthCheckResponse.SERVING] * 2
+    assert [health(server.ready().address, name) for name in ("", PROBED)] == [HealthCheckResponse.SERVING] * 2
 
 
 def test_reflection_describes_the_service(endless):

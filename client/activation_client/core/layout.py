@@ -4,7 +4,7 @@ A row's values are its sites' activations side by side, so many rows are one `[r
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -14,7 +14,6 @@ import torch
 from activation_client.errors import RequestError
 from activation_client.v1 import activations_pb2 as pb
 
-T = TypeVar("T")
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
 
 ELEMENT = torch.bfloat16
@@ -34,7 +33,7 @@ ROLES = ("text", "template", "system", "user", "assistant", "tool", "unknown")
 UNKNOWN_ROLE = ROLES.index("unknown")
 
 UNKNOWN_LABELS = {"source_index": -1, "role": UNKNOWN_ROLE}
-"""What stands for the labels that older servers and recordings lack."""
+"""What stands for the labels that recordings of format 1 lack."""
 
 FIRST_VALIDATION_ID = 1 << 48
 """Sequence ids from here on are the validation split's."""
@@ -51,12 +50,14 @@ _SENT_LABELS = {
 
 @dataclass(frozen=True)
 class RowLayout:
+    """Where each site's values lie in a row."""
+
     widths: tuple[int, ...]
     """One for each site."""
 
     @classmethod
     def of(cls, info: pb.Info) -> Self:
-        return cls(tuple(site.width or info.d_model for site in info.sites))
+        return cls(tuple(site.width for site in info.sites))
 
     @property
     def width(self) -> int:
@@ -87,7 +88,7 @@ class RowLayout:
         return values.reshape(*values.shape[:-1], len(self.widths), self.d_model)
 
     def arrange(self, values: torch.Tensor) -> Any:
-        """Stacked if they can be, and otherwise a list of the sites: see `equal_widths_only`."""
+        """Stacked if they can be, and otherwise a list of the sites."""
         return self.stack(values) if self.d_model else self.split(values)
 
     def pick(self, values: np.ndarray, sites: Sequence[int]) -> np.ndarray:
@@ -105,35 +106,6 @@ def unequal_widths(widths: Sequence[int]) -> RequestError:
         f"The sites differ in width ({', '.join(map(str, widths))}), so they have no one d_model. Use "
         "next_batch().site_acts and info.widths, or pick sites of one width with sites=."
     )
-
-
-def equal_widths_only(name: str) -> Callable[[type[T]], type[T]]:
-    """That field of a dataclass raises when it is read, if it holds a list with an entry for each site."""
-
-    def read(instance: object) -> Any:
-        if isinstance(value := vars(instance)[name], list):
-            raise unequal_widths([site if isinstance(site, int) else site.shape[-1] for site in value])
-        return value
-
-    def decorate(cls: type[T]) -> type[T]:
-        setattr(cls, name, property(read, lambda instance, value: vars(instance).update({name: value})))
-        return cls
-
-    return decorate
-
-
-class SiteActs:
-    """For a dataclass whose `acts` is `equal_widths_only`."""
-
-    @property
-    def site_acts(self) -> list[torch.Tensor]:
-        """A view for each site, whatever the widths: `acts` without its axis of sites."""
-        if isinstance(acts := vars(self)["acts"], list):
-            return list(acts)
-        return list(acts.unbind(-2)) if acts.ndim > getattr(vars(self)["token_ids"], "ndim", 1) + 1 else [acts]
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 def shard_of(sequence: int, shards: int) -> int:
@@ -157,8 +129,7 @@ def write_labels(header: pb.BatchHeader, labels: np.ndarray) -> None:
 def read_labels(header: pb.BatchHeader) -> np.ndarray:
     labels = np.zeros(header.rows, LABELS)
     for name, field in _SENT_LABELS.items():
-        data = getattr(header, field)
-        labels[name] = np.frombuffer(data, LABELS[name]) if data else UNKNOWN_LABELS[name]
+        labels[name] = np.frombuffer(getattr(header, field), LABELS[name])
     return labels
 
 

@@ -6,14 +6,17 @@ A chunk is a valid `StreamResponse`, but both ends frame it by hand, because pro
 import os
 import sys
 
-SERVICE = "activation_client.v1.ActivationService"
+PROTOCOL = 2
+"""Client and server must have the same. It is in the proto's package, and so in the name of every call."""
+SERVICE = f"activation_client.v{PROTOCOL}.ActivationService"
 
 HAS_RINGS = sys.platform == "linux"
 HAS_DIRECT = os.name == "posix"  # On Windows a socket cannot be used again after a read has timed out.
 
 MAX_CHUNK_BYTES = (4 << 20) - 8  # With its frame, a chunk fits gRPC's default limit.
 
-UPLOAD_CHUNK_BYTES = (1 << 20) - 8  # Likewise, for the limit on a request.
+MAX_REQUEST_BYTES = 1 << 20
+UPLOAD_CHUNK_BYTES = MAX_REQUEST_BYTES - 8
 
 _CHUNK_TAG = 0x0A  # Field 1, length-delimited.
 

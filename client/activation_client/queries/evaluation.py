@@ -15,7 +15,10 @@ _MEASURES = 4  # As in pb.Scores.
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Means in nats over the served positions that have a next token. Each is float32 `[sites]`, on the CPU."""
+    """The models' losses with a reconstruction spliced in.
+
+    Each is a mean in nats over the served positions that have a next token: float32 `[sites]`, on the CPU.
+    """
 
     sites: tuple[Site, ...]
     """Those that were spliced, one at a time."""
@@ -58,7 +61,7 @@ def checked_sites(given: Any, returned: Any, spliced: list[int], sites: tuple[Si
 
 
 class LossSums:
-    """Sums in float64, for each role of each source."""
+    """The running sums of an evaluation's losses, in float64, for each role of each source."""
 
     def __init__(self, sites: tuple[Site, ...], roles: tuple[str, ...]) -> None:
         self._sites, self._roles = sites, roles

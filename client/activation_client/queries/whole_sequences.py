@@ -2,30 +2,31 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from activation_client.core.layout import BITS, FIRST_VALIDATION_ID, UNKNOWN_ROLE, SiteActs, equal_widths_only, shard_of
+from activation_client.batch import Activations
+from activation_client.core.layout import BITS, FIRST_VALIDATION_ID, UNKNOWN_ROLE, shard_of
 from activation_client.errors import RequestError
 from activation_client.info import Info
 from activation_client.options import whole_number
+from activation_client.stream.question import Question
 from activation_client.v1 import activations_pb2 as pb
 
 _DEFAULT_BATCH_BYTES = 128 << 20
 
 
-@equal_widths_only("acts")
-@dataclass(frozen=True, repr=False)
-class SequenceBatch(SiteActs):
-    """Each sequence is padded on the right to `seq_len`, with zeros that are not served."""
+@dataclass(frozen=True)
+class SequenceBatch(Activations):
+    """Whole sequences, each padded on the right to `seq_len` with zeros that are not served.
 
-    acts: torch.Tensor
-    """[sequences, positions, sites, d_model]. For sites of unequal width there is only `site_acts`."""
+    `acts` is `[sequences, positions, sites, d_model]`.
+    """
+
     token_ids: torch.Tensor
     """int64 [sequences, positions], as is `role`."""
     role: torch.Tensor
@@ -47,27 +48,28 @@ class Selection:
     batch_size: int
     shards: int
 
-    def batches(self, fetch: Callable[[list[int]], Iterable[pb.Sequence]]) -> Iterator[list[pb.Sequence]]:
-        """The next batch is fetched while the caller works on the last, so the server is never left idle."""
+    def batches(self, ask: Callable[[list[int]], Question], timeout: float) -> Generator[list[pb.Sequence], None, None]:
+        """The next batch is asked for while the caller works on the last, so the server is never left idle."""
         parts = (self.ids[first : first + self.batch_size] for first in range(0, len(self.ids), self.batch_size))
-        pool, missing = ThreadPoolExecutor(2, "activation-client"), 0
-        coming: collections.deque[Future[list[pb.Sequence]]] = collections.deque()
+        coming: collections.deque[tuple[Sequence[int], list[Question]]] = collections.deque()
+        missing = 0
         try:
             while missing < self.shards:  # One shard's sequences may end before another's.
-                coming.extend(
-                    pool.submit(self._fetch, fetch, part) for part in itertools.islice(parts, 2 - len(coming))
-                )
+                for ids in itertools.islice(parts, 2 - len(coming)):
+                    coming.append((ids, list(map(ask, by_shard(dict.fromkeys(ids), self.shards)))))
                 if not coming:
                     return
-                found = coming.popleft().result()
+                found = self._collect(*coming[0], timeout)
+                coming.popleft()
                 missing = 0 if found else missing + self.batch_size
                 if found:
                     yield found
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            for question in (question for _, questions in coming for question in questions):
+                question.close()
 
-    def _fetch(self, fetch: Callable[[list[int]], Iterable[pb.Sequence]], ids: Sequence[int]) -> list[pb.Sequence]:
-        found = {each.id: each for part in by_shard(dict.fromkeys(ids), self.shards) for each in fetch(part)}
+    def _collect(self, ids: Sequence[int], questions: list[Question], timeout: float) -> list[pb.Sequence]:
+        found = {each.id: each for question in questions for each in question.answer(timeout).sequences}
         if self.is_listed and (unknown := [id for id in ids if id not in found]):
             raise RequestError(f"There is no sequence {unknown[0]}.")
         return [found[id] for id in ids if id in found]
@@ -87,8 +89,8 @@ def select(info: Info, split: str, count: Any, start: Any, ids: Any, batch_size:
     if batch_size is None:
         at_once = info.config["model_batch_size"] if isinstance(info.config["model_batch_size"], int) else 16
         fitting = _DEFAULT_BATCH_BYTES // (info.config["seq_len"] * sum(info.widths) * BITS.itemsize)
-        batch_size = max(1, min(at_once * (4 if info.config.get("packing") else 1), fitting))
-    sizes = whole_number("batch_size", batch_size, 1), info.config.get("shards", 1)
+        batch_size = max(1, min(at_once * (4 if info.config["packing"] else 1), fitting))
+    sizes = whole_number("batch_size", batch_size, 1), info.config["shards"]
     if ids is not None:
         if count is not None or start:
             raise RequestError("Give ids, or count and start, and not both.")

@@ -24,7 +24,7 @@ class Disconnected(Exception):
 
 @dataclass
 class Progress:
-    """What outlasts the calls. The trainer's thread looks at it while it waits."""
+    """How a prefetcher is getting on, across all its calls. The trainer's thread looks at it while it waits."""
 
     reason: str = "connecting"
     silent_seconds: float = 0.0
@@ -34,7 +34,7 @@ class Progress:
 
 
 class Call:
-    """`send` and `cancel` may be called from any thread."""
+    """An open `Stream` call, with the carrier of its payloads. `send` and `cancel` may be called from any thread."""
 
     def __init__(self, endpoint: Endpoint, subscribe: pb.Subscribe, progress: Progress, label: str = "") -> None:
         """`label` goes before every reason for waiting."""
@@ -86,7 +86,7 @@ class Call:
         progress.failed_sockets.pop(self._endpoint.address, None)
 
     def broke(self, what: str) -> ServerError:
-        return ServerError(f"{self._endpoint.address} {what}.")
+        return ServerError(f"{self._endpoint.label} {what}.")
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -121,7 +121,7 @@ class Call:
             raise Disconnected(self._label + self._endpoint.explain(error)) from None
         except StopIteration:
             raise Disconnected(self._label + "the server ended the call") from None
-        self._progress.silent_seconds = 0.0
+        self._progress.silent_seconds, self._endpoint.has_answered = 0.0, True
         return message
 
 

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +21,6 @@ from activation_client.errors import (
     StreamTimeoutError,
 )
 from activation_client.stream import forks
-from activation_client.v1 import activations_pb2 as pb
 
 log = logging.getLogger("activation_client")
 
@@ -29,7 +28,7 @@ POLL_SECONDS = 0.1
 
 
 class WaitTimer:
-    """Says what is being waited for, and raises once `timeout` has passed without progress."""
+    """The clock of one wait. It logs the reason now and then, and raises once `timeout` has passed without progress."""
 
     def __init__(self, address: str, timeout: float) -> None:
         self._address = address
@@ -39,14 +38,10 @@ class WaitTimer:
         self._reminder = Reminder()
         self.waited = 0.0
 
-    @property
-    def seconds_left(self) -> float:
-        return self._timeout - self._stalled
-
-    def check(self, reason: str, progressed: bool, longest_step: float = 1.0) -> None:
+    def check(self, reason: str, progressed: bool) -> None:
         now = time.monotonic()
         # A longer gap means that this process was itself suspended, which is no fault of the server's.
-        elapsed = min(now - self._checked_at, longest_step)
+        elapsed = min(now - self._checked_at, 1.0)
         self._checked_at = now
         self.waited += elapsed
         self._stalled = 0.0 if progressed else self._stalled + elapsed
@@ -73,19 +68,25 @@ _REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT: RequestError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: RequestError,
     grpc.StatusCode.FAILED_PRECONDITION: StateMismatchError,
+    grpc.StatusCode.OUT_OF_RANGE: StateMismatchError,
     grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
     grpc.StatusCode.ABORTED: ServerError,
     grpc.StatusCode.UNIMPLEMENTED: ServerError,
 }
 
+_OLDER_SERVER = (
+    f"It does not speak protocol {wire.PROTOCOL}, so it is an older release, or not an activation server. "
+    "Upgrade the server, or check the address."
+)
+
 # gRPC gives a failed handshake the same status as a server that is down, so only its words tell them apart.
 _WRONG_HOST = "The server's certificate is not for this host name. Use a name that it lists"
 _TLS_FAULTS = {
-    "CERTIFICATE_VERIFY_FAILED": "The server's certificate is not trusted or has expired. Give its PEM file as tls",
+    "CERTIFICATE_VERIFY_FAILED": "The server's certificate is not trusted or has expired. Give its PEM file as {tls}",
     "Hostname Verification Check failed": _WRONG_HOST,
     "is not in peer certificate": _WRONG_HOST,  # In older releases of gRPC.
-    "Failed to create security handshaker": "The tls certificate cannot be loaded. Give a whole PEM file",
-    "WRONG_VERSION_NUMBER": "The server does not use TLS. Leave out tls, or start it with --tls-cert",
+    "Failed to create security handshaker": "The {tls} certificate cannot be loaded. Give a whole PEM file",
+    "WRONG_VERSION_NUMBER": "The server does not use TLS. Leave out {tls}, or start it with --tls-cert",
 }
 
 
@@ -97,11 +98,28 @@ def read_token(token: str | None = None) -> str | None:
     return token or None
 
 
+@dataclass(frozen=True)
+class Wording:
+    """The words in which errors name the server and the caller's own settings. The defaults are a trainer's."""
+
+    server: str = "{address}"
+    token: str = "ACTIVATION_TOKEN"
+    tls: str = "tls"
+    other_stream: str = ""
+    """A further remedy for a server whose stream is not the expected one."""
+
+
 class Endpoint:
-    def __init__(self, address: str, token: str | None, tls: bool | str | os.PathLike[str]) -> None:
+    """A server's address, with the token and TLS settings that reach it. It holds no connection."""
+
+    def __init__(
+        self, address: str, token: str | None, tls: bool | str | os.PathLike[str], wording: Wording | None = None
+    ) -> None:
         if not isinstance(address, str) or not address or address.startswith(("http://", "https://", "grpc://")):
             raise RequestError(f"The address must be a string, HOST:PORT, not {address!r}.")
-        self.address = str(address)
+        self.address = address  # Not a copy: one from `activation_server.start` keeps its server alive.
+        self.has_answered = False
+        self._wording = wording or Wording()
         token = read_token(token)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.uses_tls = bool(tls)
@@ -112,6 +130,11 @@ class Endpoint:
     @property
     def host(self) -> str:
         return self.address.rpartition(":")[0].rpartition("/")[2].strip("[]")
+
+    @property
+    def label(self) -> str:
+        """How messages name the server."""
+        return self._wording.server.format(address=self.address)
 
     def of_shard(self, address: str) -> "Endpoint":
         """Shards hold the service's own certificate, so it is checked against the host that the trainer named."""
@@ -132,43 +155,31 @@ class Endpoint:
         return forks.leak_in_children(channel)
 
     def call_once(self, method: str, request: Message, response_type: type[Response], timeout: float) -> Response:
+        """For a method that has one response. It raises `grpc.RpcError`."""
         with self.open_channel() as channel:
-            is_upload = isinstance(request, pb.EvaluateRequest)
-            call: Any = (channel.stream_unary if is_upload else channel.unary_unary)(f"/{wire.SERVICE}/{method}")
-            reply = call(_in_parts(request) if is_upload else request.SerializeToString(), timeout, self.metadata)
+            call: Any = channel.unary_unary(f"/{wire.SERVICE}/{method}")
+            reply = call(request.SerializeToString(), timeout, self.metadata)
+        self.has_answered = True
         return response_type.FromString(reply)
-
-    def call(self, method: str, request: Message, response_type: type[Response], timeout: float) -> Response:
-        """Tries until the server answers, and for as long as it answers that it is still getting ready."""
-        timer = WaitTimer(self.address, timeout)
-        while True:
-            try:
-                response = self.call_once(method, request, response_type, min(timer.seconds_left, 86_400))
-            except grpc.RpcError as error:
-                timer.check(self.explain(error), progressed=False, longest_step=timeout)
-            else:
-                waiting = getattr(response, "waiting", None)
-                if waiting is None or not waiting.reason:
-                    return response
-                timer.check(waiting.reason, waiting.healthy)
-            time.sleep(RETRY_SECONDS)
 
     def explain(self, error: Any) -> str:
         """Why a call is worth making again. Raises the typed error if it is not."""
-        if refusal := _REFUSALS.get(error.code()):
-            raise refusal(f"{self.address}: {error.details()}") from None
+        code, details, wording = error.code(), error.details() or "", self._wording
+        if refusal := _REFUSALS.get(code):
+            message = {
+                grpc.StatusCode.UNAUTHENTICATED: f"{details} Set {wording.token} to the server's.",
+                grpc.StatusCode.FAILED_PRECONDITION: f"{details} {wording.other_stream}".strip(),
+                grpc.StatusCode.UNIMPLEMENTED: _OLDER_SERVER,
+            }.get(code, details)
+            raise refusal(f"{self.label}: {message}") from None
         for words, fault in self._tls_faults.items():
-            if words in (error.details() or ""):
-                raise RequestError(f"{self.address}: {fault}. ({error.details()})") from None
-        hint = "" if self.uses_tls else "; if it uses TLS, pass tls"
-        return f"the server cannot be reached ({error.details()}){hint}"
-
-
-def _in_parts(request: Any) -> Iterator[bytes]:
-    fields = {field.name: value for field, value in request.ListFields() if field.name != "upload"}
-    yield pb.EvaluateRequest(**fields).SerializeToString()
-    for chunk in request.upload:
-        yield pb.EvaluateRequest(upload=[chunk]).SerializeToString()
+            if words in details:
+                raise RequestError(f"{self.label}: {fault.format(tls=wording.tls)}. ({details})") from None
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return f"the server has not answered in time ({details})"
+        may_need_tls = not (self.uses_tls or self.has_answered or "Connection refused" in details)
+        hint = f"; if it uses TLS, pass {wording.tls}" if may_need_tls else ""
+        return f"the server cannot be reached ({details}){hint}"
 
 
 def _read_certificate(path: Path) -> bytes:

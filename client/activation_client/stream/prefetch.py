@@ -81,7 +81,7 @@ class Prefetcher:
             self._allow(waited_seconds)
 
     def note_reading(self) -> None:
-        """For a trainer that is evaluating. Only a server that can evaluate takes this."""
+        """Tells the server that a trainer which is evaluating has not stalled."""
         with self._changed:
             for call in self._calls if self._connection else ():
                 call.send(take=pb.Take())

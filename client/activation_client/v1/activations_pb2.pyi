@@ -51,7 +51,7 @@ class Site(_message.Message):
     def __init__(self, model: _Optional[str] = ..., hook: _Optional[str] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version", "roles", "serves_relays")
+    __slots__ = ("sites", "d_model", "batch_size", "identity", "config", "validation_rows", "mean", "std", "server_version", "roles", "epochs")
     SITES_FIELD_NUMBER: _ClassVar[int]
     D_MODEL_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -62,7 +62,7 @@ class Info(_message.Message):
     STD_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ROLES_FIELD_NUMBER: _ClassVar[int]
-    SERVES_RELAYS_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
     sites: _containers.RepeatedCompositeFieldContainer[Site]
     d_model: int
     batch_size: int
@@ -73,8 +73,8 @@ class Info(_message.Message):
     std: bytes
     server_version: str
     roles: _containers.RepeatedScalarFieldContainer[str]
-    serves_relays: bool
-    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ..., roles: _Optional[_Iterable[str]] = ..., serves_relays: bool = ...) -> None: ...
+    epochs: int
+    def __init__(self, sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., d_model: _Optional[int] = ..., batch_size: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., config: _Optional[str] = ..., validation_rows: _Optional[int] = ..., mean: _Optional[bytes] = ..., std: _Optional[bytes] = ..., server_version: _Optional[str] = ..., roles: _Optional[_Iterable[str]] = ..., epochs: _Optional[int] = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("reason", "healthy")
@@ -85,14 +85,14 @@ class Waiting(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., healthy: bool = ...) -> None: ...
 
 class GetInfoRequest(_message.Message):
-    __slots__ = ("expected", "reads_widths", "start")
+    __slots__ = ("expected", "start", "is_brief")
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
-    READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    IS_BRIEF_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
-    reads_widths: bool
     start: Position
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., reads_widths: bool = ..., start: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+    is_brief: bool
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., is_brief: bool = ...) -> None: ...
 
 class GetInfoResponse(_message.Message):
     __slots__ = ("info", "waiting")
@@ -121,7 +121,7 @@ class StreamRequest(_message.Message):
     def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., direct_attached: _Optional[_Union[DirectAttached, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "follows_shards", "share", "client_id", "reads_widths", "wants_direct", "wants_runs", "keeps_last_rows")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "share", "client_id", "wants_direct", "wants_runs", "keeps_last_rows")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -132,10 +132,8 @@ class Subscribe(_message.Message):
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     MAY_SKIP_FIELD_NUMBER: _ClassVar[int]
     WANTS_RING_FIELD_NUMBER: _ClassVar[int]
-    FOLLOWS_SHARDS_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
-    READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     WANTS_DIRECT_FIELD_NUMBER: _ClassVar[int]
     WANTS_RUNS_FIELD_NUMBER: _ClassVar[int]
     KEEPS_LAST_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -149,14 +147,12 @@ class Subscribe(_message.Message):
     expected: Identity
     may_skip: bool
     wants_ring: bool
-    follows_shards: bool
     share: Share
     client_id: bytes
-    reads_widths: bool
     wants_direct: bool
     wants_runs: bool
     keeps_last_rows: bool
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., follows_shards: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., reads_widths: bool = ..., wants_direct: bool = ..., wants_runs: bool = ..., keeps_last_rows: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., wants_direct: bool = ..., wants_runs: bool = ..., keeps_last_rows: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("shard", "trainer_id")
@@ -327,8 +323,8 @@ class GetSequenceResponse(_message.Message):
     waiting: Waiting
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
-class GetActivationsRequest(_message.Message):
-    __slots__ = ("expected", "text", "conversation", "tokens", "reads_widths", "add_generation_prompt", "prompts")
+class Prompt(_message.Message):
+    __slots__ = ("text", "conversation", "tokens", "add_generation_prompt")
     class Message(_message.Message):
         __slots__ = ("role", "content")
         ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -339,46 +335,51 @@ class GetActivationsRequest(_message.Message):
     class Conversation(_message.Message):
         __slots__ = ("messages",)
         MESSAGES_FIELD_NUMBER: _ClassVar[int]
-        messages: _containers.RepeatedCompositeFieldContainer[GetActivationsRequest.Message]
-        def __init__(self, messages: _Optional[_Iterable[_Union[GetActivationsRequest.Message, _Mapping]]] = ...) -> None: ...
+        messages: _containers.RepeatedCompositeFieldContainer[Prompt.Message]
+        def __init__(self, messages: _Optional[_Iterable[_Union[Prompt.Message, _Mapping]]] = ...) -> None: ...
     class Tokens(_message.Message):
         __slots__ = ("ids",)
         IDS_FIELD_NUMBER: _ClassVar[int]
         ids: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
-    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
-    READS_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    conversation: Prompt.Conversation
+    tokens: Prompt.Tokens
+    add_generation_prompt: bool
+    def __init__(self, text: _Optional[str] = ..., conversation: _Optional[_Union[Prompt.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[Prompt.Tokens, _Mapping]] = ..., add_generation_prompt: bool = ...) -> None: ...
+
+class GetActivationsRequest(_message.Message):
+    __slots__ = ("expected", "prompts")
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
-    text: str
-    conversation: GetActivationsRequest.Conversation
-    tokens: GetActivationsRequest.Tokens
-    reads_widths: bool
-    add_generation_prompt: bool
-    prompts: _containers.RepeatedCompositeFieldContainer[GetActivationsRequest]
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., text: _Optional[str] = ..., conversation: _Optional[_Union[GetActivationsRequest.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[GetActivationsRequest.Tokens, _Mapping]] = ..., reads_widths: bool = ..., add_generation_prompt: bool = ..., prompts: _Optional[_Iterable[_Union[GetActivationsRequest, _Mapping]]] = ...) -> None: ...
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ...) -> None: ...
 
 class GetActivationsResponse(_message.Message):
-    __slots__ = ("token_ids", "tokens", "activations", "factors", "waiting", "widths", "answers")
-    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
-    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
-    FACTORS_FIELD_NUMBER: _ClassVar[int]
-    WAITING_FIELD_NUMBER: _ClassVar[int]
-    WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("answers", "factors", "widths", "waiting")
+    class Answer(_message.Message):
+        __slots__ = ("token_ids", "tokens", "activations")
+        TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+        token_ids: _containers.RepeatedScalarFieldContainer[int]
+        tokens: _containers.RepeatedScalarFieldContainer[str]
+        activations: bytes
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ...) -> None: ...
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
-    tokens: _containers.RepeatedScalarFieldContainer[str]
-    activations: bytes
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
+    WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[GetActivationsResponse.Answer]
     factors: _containers.RepeatedScalarFieldContainer[float]
-    waiting: Waiting
     widths: _containers.RepeatedScalarFieldContainer[int]
-    answers: _containers.RepeatedCompositeFieldContainer[GetActivationsResponse]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., factors: _Optional[_Iterable[float]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., widths: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[GetActivationsResponse, _Mapping]]] = ...) -> None: ...
+    waiting: Waiting
+    def __init__(self, answers: _Optional[_Iterable[_Union[GetActivationsResponse.Answer, _Mapping]]] = ..., factors: _Optional[_Iterable[float]] = ..., widths: _Optional[_Iterable[int]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class GetSequencesRequest(_message.Message):
     __slots__ = ("expected", "sequences", "sites")
@@ -415,18 +416,24 @@ class GetSequencesResponse(_message.Message):
     def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class EvaluateRequest(_message.Message):
-    __slots__ = ("expected", "sequences", "sites", "ablates_with_mean", "upload")
+    __slots__ = ("expected", "sequences", "sites", "ablates_with_mean", "upload", "name", "sequences_before", "sequences_in_all")
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
     ABLATES_WITH_MEAN_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_IN_ALL_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     sequences: _containers.RepeatedScalarFieldContainer[int]
     sites: _containers.RepeatedScalarFieldContainer[int]
     ablates_with_mean: bool
-    upload: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ..., ablates_with_mean: bool = ..., upload: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    upload: bytes
+    name: str
+    sequences_before: int
+    sequences_in_all: int
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ..., ablates_with_mean: bool = ..., upload: _Optional[bytes] = ..., name: _Optional[str] = ..., sequences_before: _Optional[int] = ..., sequences_in_all: _Optional[int] = ...) -> None: ...
 
 class Scores(_message.Message):
     __slots__ = ("id", "values")

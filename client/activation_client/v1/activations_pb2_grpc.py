@@ -6,7 +6,10 @@ from activation_client.v1 import activations_pb2 as activation__client_dot_v1_do
 
 
 class ActivationServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Any address of a service answers every call, except that Stream may send the trainer on to the shards.
+
+    A response with `waiting` set is not the answer. More may follow it, and if the call ends with none, call again.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -15,65 +18,80 @@ class ActivationServiceStub(object):
             channel: A grpc.Channel.
         """
         self.GetInfo = channel.unary_unary(
-                '/activation_client.v1.ActivationService/GetInfo',
+                '/activation_client.v2.ActivationService/GetInfo',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetInfoRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetInfoResponse.FromString,
                 )
         self.Stream = channel.stream_stream(
-                '/activation_client.v1.ActivationService/Stream',
+                '/activation_client.v2.ActivationService/Stream',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.StreamRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.StreamResponse.FromString,
                 )
         self.GetSequence = channel.unary_unary(
-                '/activation_client.v1.ActivationService/GetSequence',
+                '/activation_client.v2.ActivationService/GetSequence',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceResponse.FromString,
                 )
-        self.GetActivations = channel.unary_unary(
-                '/activation_client.v1.ActivationService/GetActivations',
+        self.GetActivations = channel.unary_stream(
+                '/activation_client.v2.ActivationService/GetActivations',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.FromString,
                 )
-        self.GetSequences = channel.unary_unary(
-                '/activation_client.v1.ActivationService/GetSequences',
+        self.GetSequences = channel.unary_stream(
+                '/activation_client.v2.ActivationService/GetSequences',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesResponse.FromString,
                 )
-        self.Evaluate = channel.stream_unary(
-                '/activation_client.v1.ActivationService/Evaluate',
+        self.Evaluate = channel.stream_stream(
+                '/activation_client.v2.ActivationService/Evaluate',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.EvaluateRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.EvaluateResponse.FromString,
                 )
         self.GetStatus = channel.unary_unary(
-                '/activation_client.v1.ActivationService/GetStatus',
+                '/activation_client.v2.ActivationService/GetStatus',
                 request_serializer=activation__client_dot_v1_dot_activations__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=activation__client_dot_v1_dot_activations__pb2.GetStatusResponse.FromString,
                 )
 
 
 class ActivationServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Any address of a service answers every call, except that Stream may send the trainer on to the shards.
+
+    A response with `waiting` set is not the answer. More may follow it, and if the call ends with none, call again.
+    """
 
     def GetInfo(self, request, context):
-        """What the server serves, or what it is still doing to get ready.
+        """What the server serves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stream(self, request_iterator, context):
-        """One trainer's batches.
+        """One trainer's batches. Every response fits gRPC's default limit of 4 MiB.
 
         up:    Subscribe, then at most one RingAttached or DirectAttached, then any number of Credit
         down:  Started, then for each unit of credit a BatchHeader and its chunks, and at last End
 
-        Waiting may come before Started and between batches. If the trainer closes its side, the server sends the
-        batches that it has credit for and ends the call. Every message fits gRPC's default limit of 4 MiB.
+        Waiting may come before Started and between batches. Nothing comes between a header and its chunks. With no credit
+        outstanding the stream is silent, so End too needs credit. If the trainer closes its side, the server sends the
+        batches that it has credit for and ends the call.
 
-        A sharded service answers with Shards instead of Started. The trainer then calls each shard, with a Share:
+        To resume, subscribe with the Info.identity of the first Started that you ever got as `expected`, and the
+        BatchHeader.end of the last batch that you used as `start`. Discard a batch whose payload did not all arrive, and
+        check that each header's `start` is the last one's `end`.
+
+        A sharded service answers with Shards instead of Started. The trainer then sends each shard the same Subscribe,
+        with a Share:
 
         up:    Subscribe, at most one RingAttached or DirectAttached, Begin, any number of Take, and at most one End
         down:  Started, then Offers, a BatchHeader and its chunks for each Take of rows, and End for End
+
+        Merge the offered runs by epoch, page and offset. The next row is known only while every shard has a run on offer
+        or has made its last offer. Walk the whole of each global batch: take your own rank's rows, and pass over the rest.
+        Once all have made their last offer, send End to shard 0. The position after the last row walked names a place in
+        every shard, so resume with it as from a lone server. After any failure, close all the calls and ask the front
+        again, because shards move.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,22 +105,25 @@ class ActivationServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetActivations(self, request, context):
-        """One prompt's activations, in order. The response may pass gRPC's default limit of 4 MiB.
+        """The next three run the models. They send `waiting` several times a second until the answer, which may pass gRPC's
+        default limit of 4 MiB. Cancelling one ends its work before the next forward pass.
+
+        Prompts' activations, in order.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetSequences(self, request, context):
-        """Whole sequences, with their activations. The response may pass gRPC's default limit of 4 MiB.
+        """Whole sequences, with their activations.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Evaluate(self, request_iterator, context):
-        """The models' losses with other activations spliced in. The messages are merged into one request, so that each can
-        stay within the limit of 1 MiB. The server keeps nothing from one call to the next.
+        """The models' losses at each position, with other activations spliced in. The first message is the request, and
+        the rest have only more of its `upload`. Evaluations take turns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,17 +154,17 @@ def add_ActivationServiceServicer_to_server(servicer, server):
                     request_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceRequest.FromString,
                     response_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequenceResponse.SerializeToString,
             ),
-            'GetActivations': grpc.unary_unary_rpc_method_handler(
+            'GetActivations': grpc.unary_stream_rpc_method_handler(
                     servicer.GetActivations,
                     request_deserializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.FromString,
                     response_serializer=activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.SerializeToString,
             ),
-            'GetSequences': grpc.unary_unary_rpc_method_handler(
+            'GetSequences': grpc.unary_stream_rpc_method_handler(
                     servicer.GetSequences,
                     request_deserializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesRequest.FromString,
                     response_serializer=activation__client_dot_v1_dot_activations__pb2.GetSequencesResponse.SerializeToString,
             ),
-            'Evaluate': grpc.stream_unary_rpc_method_handler(
+            'Evaluate': grpc.stream_stream_rpc_method_handler(
                     servicer.Evaluate,
                     request_deserializer=activation__client_dot_v1_dot_activations__pb2.EvaluateRequest.FromString,
                     response_serializer=activation__client_dot_v1_dot_activations__pb2.EvaluateResponse.SerializeToString,
@@ -155,13 +176,16 @@ def add_ActivationServiceServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'activation_client.v1.ActivationService', rpc_method_handlers)
+            'activation_client.v2.ActivationService', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
 
 
  # This class is part of an EXPERIMENTAL API.
 class ActivationService(object):
-    """Missing associated documentation comment in .proto file."""
+    """Any address of a service answers every call, except that Stream may send the trainer on to the shards.
+
+    A response with `waiting` set is not the answer. More may follow it, and if the call ends with none, call again.
+    """
 
     @staticmethod
     def GetInfo(request,
@@ -174,7 +198,7 @@ class ActivationService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetInfo',
+        return grpc.experimental.unary_unary(request, target, '/activation_client.v2.ActivationService/GetInfo',
             activation__client_dot_v1_dot_activations__pb2.GetInfoRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.GetInfoResponse.FromString,
             options, channel_credentials,
@@ -191,7 +215,7 @@ class ActivationService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(request_iterator, target, '/activation_client.v1.ActivationService/Stream',
+        return grpc.experimental.stream_stream(request_iterator, target, '/activation_client.v2.ActivationService/Stream',
             activation__client_dot_v1_dot_activations__pb2.StreamRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.StreamResponse.FromString,
             options, channel_credentials,
@@ -208,7 +232,7 @@ class ActivationService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetSequence',
+        return grpc.experimental.unary_unary(request, target, '/activation_client.v2.ActivationService/GetSequence',
             activation__client_dot_v1_dot_activations__pb2.GetSequenceRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.GetSequenceResponse.FromString,
             options, channel_credentials,
@@ -225,7 +249,7 @@ class ActivationService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetActivations',
+        return grpc.experimental.unary_stream(request, target, '/activation_client.v2.ActivationService/GetActivations',
             activation__client_dot_v1_dot_activations__pb2.GetActivationsRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.GetActivationsResponse.FromString,
             options, channel_credentials,
@@ -242,7 +266,7 @@ class ActivationService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetSequences',
+        return grpc.experimental.unary_stream(request, target, '/activation_client.v2.ActivationService/GetSequences',
             activation__client_dot_v1_dot_activations__pb2.GetSequencesRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.GetSequencesResponse.FromString,
             options, channel_credentials,
@@ -259,7 +283,7 @@ class ActivationService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(request_iterator, target, '/activation_client.v1.ActivationService/Evaluate',
+        return grpc.experimental.stream_stream(request_iterator, target, '/activation_client.v2.ActivationService/Evaluate',
             activation__client_dot_v1_dot_activations__pb2.EvaluateRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.EvaluateResponse.FromString,
             options, channel_credentials,
@@ -276,7 +300,7 @@ class ActivationService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/activation_client.v1.ActivationService/GetStatus',
+        return grpc.experimental.unary_unary(request, target, '/activation_client.v2.ActivationService/GetStatus',
             activation__client_dot_v1_dot_activations__pb2.GetStatusRequest.SerializeToString,
             activation__client_dot_v1_dot_activations__pb2.GetStatusResponse.FromString,
             options, channel_credentials,

@@ -2,17 +2,18 @@
 
 import asyncio
 import collections
+import contextlib
 import copy
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
 
+from activation_client.core.layout import shard_of
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.cluster.supervisor import POLL_SECONDS, Supervisor, outcome
-from activation_server.relay.upstream import shard_for
-from activation_server.rpc.methods import LOOKUPS, Service
-from activation_server.rpc.requests import parse
+from activation_server.cluster.supervisor import POLL_SECONDS, Supervisor
+from activation_server.rpc.methods import Responses, Service
+from activation_server.rpc.requests import Query
 from activation_server.rpc.status import overall_bottleneck
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS
 from activation_server.transport.refusal import Refusal
@@ -21,6 +22,8 @@ _STATUS_SECONDS = 2.0
 
 
 class Front(Service):
+    """The service before the shards. It gives out their addresses, and passes queries on to them."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self._supervisor = supervisor
@@ -39,9 +42,8 @@ class Front(Service):
         async def of(shard: int) -> pb.GetStatusResponse:
             try:
                 if not self._supervisor.waiting(shard):
-                    answer = await asyncio.wait_for(self._ask(shard, "status"), _STATUS_SECONDS)
-                    return pb.GetStatusResponse.FromString(answer)
-            except (Refusal, TimeoutError):
+                    return await asyncio.wait_for(self._supervisor.status(shard), _STATUS_SECONDS)
+            except TimeoutError:
                 return pb.GetStatusResponse(state="not answering")
             return pb.GetStatusResponse(state=self._supervisor.activity(shard))
 
@@ -53,33 +55,25 @@ class Front(Service):
             line.address, line.restarts = member.state.address, member.restarts
         return status
 
-    async def look_up(self, method: str, message: bytes) -> bytes:
-        request_type, response_type = LOOKUPS[method]
-        request = parse(message, request_type)
-        shard = shard_for(method, request, self._supervisor.size)
+    async def answer(self, query: Query) -> Responses:
+        request = query.request
+        ids = [request.sequence] if query.method == "GetSequence" else getattr(request, "sequences", [])
+        shard = shard_of(ids[0], self._supervisor.size) if ids else 0
         if waiting := self._supervisor.waiting(shard):
-            return response_type(waiting=waiting).SerializeToString()
-        return await self._ask(shard, "look_up", method, message)
+            yield query.response(waiting=waiting)
+            return
+        async with contextlib.aclosing(self._supervisor.answer(shard, query)) as responses:
+            async for response in responses:
+                yield response
 
     async def stream(self, request: pb.Subscribe, context: Any) -> None:
         if request.HasField("share"):
             raise Refusal(f"Shard {request.share.shard} is not here.", grpc.StatusCode.UNAVAILABLE)
-        if not request.follows_shards:
-            raise Refusal(f"This service has {self._supervisor.size} shards. The client must set follows_shards.")
         while waiting := self._supervisor.waiting(0 if request.split == pb.SPLIT_VALIDATION else None):
             await context.write(pb.StreamResponse(waiting=waiting).SerializeToString())
             await asyncio.sleep(HEARTBEAT_SECONDS)
         shards = pb.Shards(addresses=self._supervisor.addresses())
         await context.write(pb.StreamResponse(shards=shards).SerializeToString())
-
-    async def _ask(self, shard: int, method: str, *arguments: Any) -> bytes:
-        from ray.exceptions import RayActorError
-
-        try:
-            # Shielded, because Ray's thread fails if it finds its future cancelled.
-            return outcome(await asyncio.shield(asyncio.wrap_future(self._supervisor.call(shard, method, *arguments))))
-        except RayActorError as error:
-            raise Refusal(f"Shard {shard} is restarting.", grpc.StatusCode.UNAVAILABLE) from error
 
 
 Status = pb.GetStatusResponse

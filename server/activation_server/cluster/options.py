@@ -12,6 +12,8 @@ from activation_server.transport.access import Access
 
 @dataclass(frozen=True)
 class ClusterOptions:
+    """The flags that go with `--shards`."""
+
     ray_address: str | None = None
     shard_cpus: int | None = None
     shard_port: int | None = None

@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from activation_client.v1 import activations_pb2 as pb
 from activation_server.cluster.options import ClusterOptions
 from activation_server.config import Config
 from activation_server.errors import InputError, explain
 from activation_server.harvest.calibration import Calibration
 from activation_server.logging_setup import log, log_to_stderr
 from activation_server.recording.recorder import estimate_epoch_rows
+from activation_server.rpc.methods import Responses
+from activation_server.rpc.requests import Query
 from activation_server.rpc.server import listen
 from activation_server.rpc.service import Served, StreamService
 from activation_server.startup import open_shard
@@ -27,6 +30,8 @@ from activation_server.transport.refusal import Refusal
 
 @dataclass(frozen=True)
 class Assignment:
+    """All that a shard needs to start, or to start again."""
+
     config: Config
     shard: int
     options: ClusterOptions
@@ -39,6 +44,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class ShardState:
+    """What a shard tells the front about itself."""
+
     life: str = ""
     """New at every restart."""
     activity: str = "starting"
@@ -72,13 +79,6 @@ class ServingShard:
         self._running = self._running or asyncio.create_task(self._run_and_tell())
         is_known = self._state.life == ready_life
         return replace(self._state, fingerprint=None, calibration=None) if is_known else self._state
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Returns an error instead of raising it, because Ray would put a traceback in its message."""
-        try:
-            return await getattr(self, method)(*arguments)
-        except (InputError, IndexError, PositionError, Refusal) as error:
-            return error
 
     async def _run_and_tell(self) -> None:
         try:
@@ -120,13 +120,22 @@ class ServingShard:
         access = options.access_of(shard, front, None if is_with_front else node)
         await listen(self._service, access, lambda port, stop: None, ready)
 
-    async def look_up(self, method: str, message: bytes) -> bytes:
-        return await self._service.look_up(method, message)
+    async def answer(self, query: Query) -> Responses:
+        """Yields an error instead of raising it, because Ray would put a traceback in its message."""
+        try:
+            async with contextlib.aclosing(self._service.answer(query)) as responses:
+                async for response in responses:
+                    yield response
+        except (InputError, PositionError, Refusal) as error:
+            yield error
 
-    async def status(self) -> bytes:
-        return (await self._service.status()).SerializeToString()
+    async def status(self) -> pb.GetStatusResponse:
+        return await self._service.status()
 
-    async def epoch_rows(self) -> int:
+    async def epoch_rows(self) -> int | InputError:
         while not self._state.is_ready:  # Ray makes this call again after a restart.
             await asyncio.sleep(0.1)
-        return await asyncio.to_thread(estimate_epoch_rows, self._live)
+        try:
+            return await asyncio.to_thread(estimate_epoch_rows, self._live)
+        except InputError as error:
+            return error

@@ -1,9 +1,8 @@
 """The front's view of its shards. Ray keeps them alive; this only asks each how it is, and passes on the factors."""
 
+import asyncio
 import concurrent.futures
-import contextlib
 import logging
-import secrets
 import threading
 import time
 from dataclasses import dataclass, field
@@ -17,8 +16,9 @@ from activation_server.cluster.shard import ShardState
 from activation_server.config import Config
 from activation_server.errors import InputError, explain
 from activation_server.harvest.calibration import Calibration
+from activation_server.rpc.methods import Responses
+from activation_server.rpc.requests import Query
 from activation_server.stream.fingerprint import as_json, differences
-from activation_server.stream.interface import Report
 from activation_server.transport.access import Access
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,14 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
 _SILENT_SECONDS = 2.0
 _LOG_EVERY_SECONDS = 10.0
+_RETRIED = {"max_task_retries": -1}  # Ray makes the call again whenever the shard dies.
 _MOST_DEATHS_WHILE_LOADING = 5  # In a row. Ray would restart it for ever, and trainers would take that for progress.
 
 
 @dataclass
 class Member:
+    """One shard's Ray actor, and what the front last heard from it."""
+
     actor: Any
     state: ShardState = field(default_factory=ShardState)
     restarts: int = 0
@@ -44,11 +47,11 @@ class Member:
 
 
 class Supervisor:
-    """It may be used from any thread."""
+    """Starts the shards, and keeps asking each how it is. Any thread may use it."""
 
     def __init__(self, config: Config, options: ClusterOptions, access: Access) -> None:
         require_ray()
-        self.size, self.token = config.shards, access.token
+        self.size = config.shards
         self.members: list[Member] = []
         self._fingerprint: dict[str, Any] | None = None
         self._calibration: Calibration | None = None
@@ -89,21 +92,33 @@ class Supervisor:
     def addresses(self) -> list[str]:
         return [member.state.address for member in self.members]
 
-    def wait_until_ready(self, report: Report) -> None:
-        while waiting := self.waiting():
-            self.check()
-            report(waiting.reason)
-            time.sleep(POLL_SECONDS)
-
     def epoch_rows(self) -> int:
-        asked = [self.call(shard, "epoch_rows", retry=True) for shard in range(self.size)]
+        asked = [member.actor.epoch_rows.options(**_RETRIED).remote().future() for member in self.members]
         while concurrent.futures.wait(asked, POLL_SECONDS).not_done:
             self.check()
-        return sum(outcome(each.result()) for each in asked)
+        return sum(_outcome(each.result()) for each in asked)
 
-    def call(self, shard: int, method: str, *arguments: Any, retry: bool = False) -> "concurrent.futures.Future[Any]":
-        """Pass the result to `outcome`. With `retry`, Ray makes the call again if the shard dies."""
-        return self.members[shard].actor.call.options(max_task_retries=-retry).remote(method, *arguments).future()
+    async def status(self, shard: int) -> pb.GetStatusResponse:
+        from ray.exceptions import RayActorError
+
+        try:
+            # Shielded, because Ray's thread fails if it finds its future cancelled.
+            return await asyncio.shield(asyncio.wrap_future(self.members[shard].actor.status.remote().future()))
+        except RayActorError:
+            return pb.GetStatusResponse(state="not answering")
+
+    async def answer(self, shard: int, query: Query) -> Responses:
+        """The shard's own `Service.answer`."""
+        import ray
+
+        responses = self.members[shard].actor.answer.remote(query)
+        try:
+            async for reference in responses:
+                yield _outcome(await asyncio.shield(asyncio.wrap_future(reference.future())))
+        except ray.exceptions.RayActorError:
+            yield query.response(waiting=pb.Waiting(reason=f"shard {shard} is restarting"))
+        finally:
+            ray.cancel(responses)
 
     def _run(self, config: Config, options: ClusterOptions, access: Access) -> None:
         try:
@@ -126,15 +141,10 @@ class Supervisor:
             if not member.asked.done():
                 return
             self._take(shard, member, member.asked.result())
-        is_ready = member.state.is_ready
+        calibration, ready_life = (None, member.state.life) if member.state.is_ready else (self._calibration, "")
+        may_estimate = shard == 0 and self._calibration is None
         member.asked_at = time.monotonic()
-        member.asked = (
-            member.actor.exchange.options(max_task_retries=-1)
-            .remote(
-                None if is_ready else self._calibration, not (shard or self._calibration), member.state.life * is_ready
-            )
-            .future()
-        )
+        member.asked = member.actor.exchange.options(**_RETRIED).remote(calibration, may_estimate, ready_life).future()
 
     def _take(self, shard: int, member: Member, state: ShardState) -> None:
         before = member.state
@@ -162,17 +172,7 @@ class Supervisor:
         member.state = state
 
 
-def start_for_recorder(
-    options: ClusterOptions, resources: contextlib.ExitStack, config: Config, report: Report
-) -> Supervisor:
-    access = Access(token=secrets.token_hex(), is_private=True)
-    supervisor = resources.enter_context(contextlib.closing(Supervisor(config, options, access)))
-    supervisor.start()
-    supervisor.wait_until_ready(report)
-    return supervisor
-
-
-def outcome(result: Any) -> Any:
+def _outcome(result: Any) -> Any:
     if isinstance(result, Exception):
         raise result
     return result

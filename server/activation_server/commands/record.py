@@ -6,7 +6,7 @@ import logging
 from functools import partial
 
 from activation_server.cluster.options import cluster_options
-from activation_server.cluster.supervisor import start_for_recorder
+from activation_server.cluster.recorded import start_for_recorder
 from activation_server.commands.settings import config_from
 from activation_server.errors import InputError
 from activation_server.recording.destination import Destination

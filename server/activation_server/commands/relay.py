@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import socket
 from functools import partial
 
 from activation_client.stream.endpoint import Endpoint
@@ -9,8 +10,8 @@ from activation_server import startup
 from activation_server.commands.serve import access_from
 from activation_server.commands.settings import config_without_harvest, given_keys
 from activation_server.errors import InputError
-from activation_server.relay.service import Relay
-from activation_server.relay.upstream import OtherServer
+from activation_server.relay.service import WORDING, Relay
+from activation_server.relay.upstream import Upstream
 from activation_server.rpc.server import serve
 from activation_server.transport.access import Access
 
@@ -20,9 +21,11 @@ _THIS_HOST = {"localhost", "127.0.0.1"}
 def run(arguments: argparse.Namespace) -> None:
     access = access_from(arguments)
     config = config_without_harvest({"window_bytes": startup.RELAY_WINDOW_BYTES} | given_keys(arguments))
-    endpoint = Endpoint(arguments.upstream, os.environ.get("ACTIVATION_UPSTREAM_TOKEN"), arguments.upstream_tls)
+    endpoint = Endpoint(
+        arguments.upstream, os.environ.get("ACTIVATION_UPSTREAM_TOKEN"), arguments.upstream_tls, WORDING
+    )
     _check_address(endpoint.address, access)
-    upstream = OtherServer(endpoint)
+    upstream = Upstream(endpoint, f"relay {socket.gethostname()}:{os.getpid()}")
     serve(Relay(upstream, partial(startup.open_relay, upstream, config)), access)
 
 

@@ -10,7 +10,8 @@ from activation_client.stream.endpoint import read_token
 from activation_server import startup
 from activation_server.cluster.front import Front
 from activation_server.cluster.options import ClusterOptions, cluster_options
-from activation_server.cluster.supervisor import Supervisor, start_for_recorder
+from activation_server.cluster.recorded import start_for_recorder
+from activation_server.cluster.supervisor import Supervisor
 from activation_server.commands.settings import SHARING_KEYS, config_from, config_without_harvest, flag, given_keys
 from activation_server.config import Config
 from activation_server.errors import InputError

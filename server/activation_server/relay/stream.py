@@ -1,4 +1,4 @@
-"""Another server, or shards in other processes, as one `Stream` that is read as a trainer reads it."""
+"""Another server as a `Stream` that is read as a trainer reads it."""
 
 import contextlib
 import itertools
@@ -10,18 +10,19 @@ from dataclasses import replace
 import grpc
 import numpy as np
 
-from activation_client import ActivationError, EndOfStream, ServerError
+from activation_client import ActivationError, EndOfStream, StateMismatchError
+from activation_client.core.host_memory import HostMemory
 from activation_client.core.layout import BITS
 from activation_client.core.wire import HAS_DIRECT, HAS_RINGS
 from activation_client.options import subscription
 from activation_client.stream.prefetch import Prefetcher
 from activation_client.stream.to_device import Arrival
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.errors import InputError
+from activation_server.errors import InputError, UpstreamError
 from activation_server.relay.upstream import Upstream
 from activation_server.rpc.messages import description_of, position_message
 from activation_server.stream.interface import Step, Trace
-from activation_server.stream.rows import BEGINNING, Position, Rows
+from activation_server.stream.rows import BEGINNING, Position, PositionError, Rows
 from activation_server.transport.refusal import Refusal
 
 _COUNT_EVERY_SECONDS = 2.0
@@ -31,7 +32,7 @@ _PREFETCHED_BATCHES = 8  # The most that a server suggests.
 
 
 class RemoteStream:
-    """It outlasts any number of the upstream's restarts, and never gives the rows of another stream.
+    """The upstream's stream. It outlasts any number of restarts there, and never gives the rows of another stream.
 
     **The link is the harvester.** A step waits for its batch for up to twice as long as the last one took to cross.
     While the link is the limit, that is long enough, so the schedule shares out the link as it does forward batches. A
@@ -42,12 +43,10 @@ class RemoteStream:
         """Waits until the upstream is ready."""
         self._upstream = upstream
         try:
-            info = upstream.insist("GetInfo", pb.GetInfoRequest(reads_widths=True)).info
-            _check_version(info)
+            info = upstream.wait_for_answer("GetInfo", pb.GetInfoRequest()).info
         except Refusal as refusal:
             raise InputError(str(refusal)) from None
-        except ServerError as error:
-            raise upstream.failure(error) from None
+        upstream.note_epochs(info)
         upstream.identity, self._has_validation = info.identity, bool(info.validation_rows)
         self.description = replace(description_of(info), batch_size=batch_size or info.batch_size)
         self._dropped: dict[str, int] = {}
@@ -80,7 +79,7 @@ class RemoteStream:
 
     def trace(self, sequence: int) -> Trace:
         try:
-            found = self._upstream.insist("GetSequence", pb.GetSequenceRequest(sequence=sequence))
+            found = self._upstream.wait_for_answer("GetSequence", pb.GetSequenceRequest(sequence=sequence))
         except Refusal as refusal:
             is_missing = refusal.code == grpc.StatusCode.INVALID_ARGUMENT
             raise (IndexError if is_missing else InputError)(str(refusal)) from None
@@ -99,18 +98,20 @@ class RemoteStream:
             start="beginning",
             on_gap="wait",
             wants_ring=HAS_RINGS,
-            wants_direct=HAS_DIRECT and not self._upstream.uses_tls,
+            wants_direct=HAS_DIRECT and not self._upstream.endpoint.uses_tls,
         )
         subscribe.MergeFrom(pb.Subscribe(start=position_message(start), expected=self._upstream.identity))
         subscribe.wants_runs = subscribe.keeps_last_rows = True
-        prefetcher, watcher = self._upstream.prefetcher(subscribe), ThreadPoolExecutor(1, "upstream")
+        prefetcher = Prefetcher(self._upstream.endpoint, subscribe, HostMemory())
+        watcher = ThreadPoolExecutor(1, "upstream")
         prefetcher.start()
         try:
             yield from self._steps(prefetcher, watcher, start.row)
         except EndOfStream:
             return
         except ActivationError as error:
-            raise self._upstream.failure(error) from error
+            self._upstream.check_alive()
+            raise (PositionError if isinstance(error, StateMismatchError) else UpstreamError)(str(error)) from error
         finally:
             prefetcher.stop()  # This also ends the watcher's wait.
             watcher.shutdown(wait=False)
@@ -122,7 +123,7 @@ class RemoteStream:
         while True:
             if arrival := prefetcher.peek(patience):
                 prefetcher.pop(0.0)
-                _check_version(arrival.info)
+                self._upstream.note_epochs(arrival.info)
                 for rows in _by_epoch(arrival, row):
                     row += len(rows)
                     seconds = arrival.link_seconds * len(rows) / len(arrival.labels)
@@ -147,14 +148,6 @@ class RemoteStream:
                 self._upstream.note_wait(self._upstream.describe(progress.reason), progress.advances != advances)
             if (progress.advances, progress.reason) != (advances, reason):
                 return
-
-
-def _check_version(info: pb.Info) -> None:
-    if not info.serves_relays:
-        raise ServerError(
-            f"Its release ({info.server_version}) does not tell a relay where its rows are. Upgrade that server, or "
-            "let the trainers call it directly."
-        )
 
 
 def _by_epoch(arrival: Arrival, first_row: int) -> Iterator[Rows]:

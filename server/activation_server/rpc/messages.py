@@ -45,7 +45,6 @@ def info_of(description: Description, validation_rows: int) -> pb.Info:
         config=json.dumps(description.config),
         validation_rows=validation_rows,
         server_version=importlib.metadata.version("activation-server"),
-        serves_relays=True,
     )
 
 

@@ -1,10 +1,12 @@
 """The gRPC methods, whoever answers them. They take and return bytes, so that chunks can bypass protobuf."""
 
 import asyncio
+import contextlib
 import logging
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,22 +14,16 @@ import grpc
 from activation_client.core import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, printable
-from activation_server.rpc.requests import MAX_LOOKUP_BYTES, MAX_TRAINERS, SUBSCRIBE_SECONDS, parse
+from activation_server.rpc.requests import MAX_QUERY_BYTES, MAX_TRAINERS, SUBSCRIBE_SECONDS, Query, parse
 from activation_server.stream.rows import PositionError
-from activation_server.transport.refusal import Refusal
+from activation_server.transport.refusal import Refusal, refusing
 
 log = logging.getLogger(__name__)
 
-LOOKUPS: dict[str, tuple[Any, Any]] = {
-    "Evaluate": (pb.EvaluateRequest, pb.EvaluateResponse),
-    "GetSequences": (pb.GetSequencesRequest, pb.GetSequencesResponse),
-    "GetActivations": (pb.GetActivationsRequest, pb.GetActivationsResponse),
-    "GetInfo": (pb.GetInfoRequest, pb.GetInfoResponse),
-    "GetSequence": (pb.GetSequenceRequest, pb.GetSequenceResponse),
-}
-"""The methods that need the models or the data, and answer `waiting` until those are there."""
+Responses = AsyncGenerator[Any, None]
+"""Any number with `waiting` set, and then the answer. If they end with no answer, the caller asks again."""
 
-_MOST_UPLOADED_BYTES = 4 * MAX_LOOKUP_BYTES  # Of all evaluations together.
+_MOST_UPLOADED_BYTES = 4 * MAX_QUERY_BYTES  # Of all evaluations together.
 _MAX_DETAILS_BYTES = 2000  # Percent-encoding can triple it, and gRPC drops trailers past 8 KiB.
 
 
@@ -38,23 +34,17 @@ class NoRoom(Refusal):
         super().__init__(message, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
-@dataclass(frozen=True)
-class _Stream:
-    """A call that counts towards `MAX_TRAINERS`."""
-
-    name: str
-    call: asyncio.Task[Any]
-
-
 class Service(ABC):
+    """What answers on a port. It admits calls within the limits, and ends each with a status that says why."""
+
     def __init__(self) -> None:
         self.has_had_callers = False
         self._failure: str | None = None
         self._calls: set[asyncio.Task[Any]] = set()
         self._uploads: dict[object, int] = {}
         """The bytes that each evaluation holds."""
-        self._streams: dict[object, _Stream] = {}
-        """By `client_id`, or by the call itself if it gave none."""
+        self._streams: dict[object, asyncio.Task[Any]] = {}
+        """The calls that count towards `MAX_TRAINERS`, by `client_id` or else by themselves."""
 
     @abstractmethod
     async def run(self, announce: Callable[[], Awaitable[None]]) -> None:
@@ -64,8 +54,8 @@ class Service(ABC):
     async def status(self) -> pb.GetStatusResponse: ...
 
     @abstractmethod
-    async def look_up(self, method: str, message: bytes) -> bytes:
-        """One of `LOOKUPS`."""
+    def answer(self, query: Query) -> Responses:
+        """Closing the result cancels the work."""
 
     @abstractmethod
     async def stream(self, request: pb.Subscribe, context: Any) -> None: ...
@@ -76,26 +66,19 @@ class Service(ABC):
         for call in self._calls:
             call.cancel()
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        def unary(method: str) -> grpc.RpcMethodHandler:
-            async def handle(message: bytes, context: Any) -> bytes:
-                work = self.look_up(method, message) if method in LOOKUPS else self._get_status(message)
-                return await self._guard(work, context) or b""  # None if the caller has gone.
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        def guarded(work: Callable[[Any], Awaitable[None]]) -> grpc.RpcMethodHandler:
+            async def handle(requests: object, context: Any) -> None:
+                await self._guard(work(context), context)
 
-            return grpc.unary_unary_rpc_method_handler(handle)
+            return grpc.stream_stream_rpc_method_handler(handle)  # Fits a call of any shape.
 
-        async def stream(requests: object, context: Any) -> None:
-            await self._guard(self._admit(context), context)
+        methods = {"Stream": guarded(self._admit), "GetStatus": guarded(self._send_status)}
+        for method in pb.DESCRIPTOR.services_by_name["ActivationService"].methods:
+            methods.setdefault(method.name, guarded(partial(self._send_answer, method.name, method.server_streaming)))
+        return [grpc.method_handlers_generic_handler(wire.SERVICE, methods), _OtherProtocols()]
 
-        async def evaluate(requests: object, context: Any) -> bytes:
-            return await self._guard(self._evaluate(context), context) or b""
-
-        methods = {method: unary(method) for method in (*LOOKUPS, "GetStatus")}
-        methods["Evaluate"] = grpc.stream_unary_rpc_method_handler(evaluate)
-        methods["Stream"] = grpc.stream_stream_rpc_method_handler(stream)
-        return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
-
-    async def _guard(self, work: Any, context: Any) -> Any:
+    async def _guard(self, work: Any, context: Any) -> None:
         """Turns whatever ends a call into a status that says why."""
         self.has_had_callers = True
         call = asyncio.create_task(work)
@@ -107,7 +90,7 @@ class Service(ABC):
         except Refusal as refusal:
             code, details = refusal.code, str(refusal)
         except PositionError as error:
-            code, details = grpc.StatusCode.FAILED_PRECONDITION, str(error)
+            code, details = grpc.StatusCode.OUT_OF_RANGE, str(error)
         except asyncio.CancelledError:
             if context.done() or _this_task().cancelling():
                 raise
@@ -125,55 +108,76 @@ class Service(ABC):
         if not context.done():
             await context.abort(code, printable(details).encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
 
-    async def _get_status(self, message: bytes) -> bytes:
-        parse(message, pb.GetStatusRequest)
-        return (await self.status()).SerializeToString()
+    async def _send_status(self, context: Any) -> None:
+        await _read(context, pb.GetStatusRequest)
+        await context.write((await self.status()).SerializeToString())
 
-    async def _evaluate(self, context: Any) -> bytes:
-        """Serialized messages that are joined parse as their merger. A call that finds no room is made again."""
-        call, parts = _this_task(), []
-        self._uploads[call] = 0
+    async def _send_answer(self, method: str, may_send_many: bool, context: Any) -> None:
+        query = Query(method, await _read(context, getattr(pb, f"{method}Request")))
         try:
-            while (part := await context.read()) is not grpc.aio.EOF:
-                parts.append(part)
-                self._uploads[call] += len(part)
-                if self._uploads[call] > MAX_LOOKUP_BYTES:
-                    raise Refusal(
-                        f"The reconstruction is past the limit of {MAX_LOOKUP_BYTES:,} bytes. Lower batch_size."
-                    )
-                if len(self._uploads) > MAX_TRAINERS or sum(self._uploads.values()) > _MOST_UPLOADED_BYTES:
-                    raise Refusal("Other evaluations have taken all the room.", grpc.StatusCode.UNAVAILABLE)
-            message, parts = b"".join(parts), []
-            return await self.look_up("Evaluate", message)
+            if method == "Evaluate" and (waiting := await self._receive_upload(query, context)):
+                await context.write(query.response(waiting=waiting).SerializeToString())
+            elif may_send_many:
+                async with contextlib.aclosing(self.answer(query)) as responses:
+                    async for response in responses:
+                        await context.write(response.SerializeToString())
+            else:
+                await context.write((await last_of(self.answer(query))).SerializeToString())
         finally:
-            del self._uploads[call]
+            self._uploads.pop(_this_task(), None)
+
+    async def _receive_upload(self, query: Query, context: Any) -> pb.Waiting | None:
+        """Fills `query.upload`, or says why the call must be made again."""
+        query.upload.extend(query.request.upload)
+        query.request.ClearField("upload")
+        while True:
+            self._uploads[_this_task()] = len(query.upload)
+            if len(query.upload) > MAX_QUERY_BYTES:
+                raise Refusal(f"The reconstruction is past the limit of {MAX_QUERY_BYTES:,} bytes. Lower batch_size.")
+            if len(self._uploads) > MAX_TRAINERS or sum(self._uploads.values()) > _MOST_UPLOADED_BYTES:
+                return pb.Waiting(reason="other evaluations have taken all the room for reconstructions", healthy=True)
+            if (part := await context.read()) is grpc.aio.EOF:
+                return None
+            query.upload.extend(parse(part, pb.EvaluateRequest).upload)
 
     async def _admit(self, context: Any) -> None:
-        request = await _read_subscription(context)
-        try:
-            await self._take_place(request, context)
-        except NoRoom as refusal:
-            # With no id, a namesake may be this client's own dead call, which keepalive will soon end.
-            if not request.client_id and request.name and any(request.name == s.name for s in self._streams.values()):
-                refusal.code = grpc.StatusCode.UNAVAILABLE
-            raise
-
-    async def _take_place(self, request: pb.Subscribe, context: Any) -> None:
         """A client that reconnects takes over from its earlier call, which may not yet be known to be dead."""
-        own = _Stream(request.name, _this_task())
-        key = request.client_id or own.call
+        first = await _read(context, pb.StreamRequest)
+        if not first.HasField("subscribe"):
+            raise Refusal("The first message must be a Subscribe.")
+        own = _this_task()
+        key = first.subscribe.client_id or own
         earlier = self._streams.get(key)
         if not earlier and len(self._streams) >= MAX_TRAINERS:
             raise NoRoom(f"The server has its limit of {MAX_TRAINERS} trainers.")
         self._streams[key] = own
         try:
             if earlier:
-                earlier.call.cancel()
-                await asyncio.wait([earlier.call])
-            await self.stream(request, context)
+                earlier.cancel()
+                await asyncio.wait([earlier])
+            await self.stream(first.subscribe, context)
         finally:
             if self._streams.get(key) is own:
                 del self._streams[key]
+
+
+class _OtherProtocols(grpc.GenericRpcHandler):
+    """Refuses every call of a client with another protocol number, and says which side to upgrade."""
+
+    def service(self, handler_call_details: Any) -> grpc.RpcMethodHandler | None:
+        found = re.match(r"/activation_client\.v(\d{1,9})\.ActivationService/", handler_call_details.method)
+        if not found or (theirs := int(found[1])) == wire.PROTOCOL:
+            return None
+        older = "client (or relay)" if theirs < wire.PROTOCOL else "server"
+        return refusing(
+            grpc.StatusCode.INVALID_ARGUMENT,
+            f"The client speaks protocol {theirs}, and the server protocol {wire.PROTOCOL}. Upgrade the {older}, so "
+            "that both have the same release of activation-server.",
+        )
+
+
+async def last_of(responses: Responses) -> Any:
+    return [response async for response in responses][-1]
 
 
 def _this_task() -> asyncio.Task[Any]:
@@ -182,12 +186,11 @@ def _this_task() -> asyncio.Task[Any]:
     return task
 
 
-async def _read_subscription(context: Any) -> pb.Subscribe:
+async def _read(context: Any, kind: Any) -> Any:
+    """A call's first message."""
     try:
         message = await asyncio.wait_for(context.read(), SUBSCRIBE_SECONDS)
     except TimeoutError:
-        raise Refusal(f"No Subscribe came in {SUBSCRIBE_SECONDS} s.", grpc.StatusCode.DEADLINE_EXCEEDED) from None
-    request = parse(b"" if message is grpc.aio.EOF else message, pb.StreamRequest)
-    if not request.HasField("subscribe"):
-        raise Refusal("The first message must be a Subscribe.")
-    return request.subscribe
+        message = f"No {kind.__name__} came in {SUBSCRIBE_SECONDS} s."
+        raise Refusal(message, grpc.StatusCode.DEADLINE_EXCEEDED) from None
+    return parse(b"" if message is grpc.aio.EOF else message, kind)

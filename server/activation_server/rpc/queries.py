@@ -1,75 +1,149 @@
 """Answers beside the stream: about sequences, prompts and evaluations."""
 
+import asyncio
+import logging
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import grpc
 import numpy as np
 
 from activation_client.core.layout import UNKNOWN_ROLE
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
 from activation_server.queries.prompter import Given, Prompter
-from activation_server.rpc.requests import MAX_LOOKUP_BYTES
+from activation_server.queries.sequence_runner import RunOnModels
+from activation_server.rpc.methods import Responses
+from activation_server.rpc.requests import MAX_NAME_CHARACTERS, MAX_QUERY_BYTES, Query
+from activation_server.sharing.trainer import HEARTBEAT_SECONDS
 from activation_server.stream.interface import Stream
 from activation_server.stream.memory_plan import out_of_memory_explained
 from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
 
+log = logging.getLogger(__name__)
+
 MAX_SEQUENCES = 1024
 MAX_PROMPTS = 256
+PROMPT_ANSWER_BYTES = 64 << 20
+"""An answer is larger only if it is for one prompt."""
 
 
-class Lookups:
-    """Each kind has a thread, because any may be slow and must delay neither batches nor the others.
+@dataclass(eq=False)
+class Job:
+    """A query that is being answered."""
 
-    A thread has one job at a time with the models, so lookups and forward batches take turns however many wait.
+    query: Query
+    began_at: float = field(default_factory=time.monotonic)
+    scored: int = 0
+    """Of an evaluation: how many of this call's sequences are done."""
+    is_cancelled: bool = False
+
+    @property
+    def name(self) -> str:
+        """Of an evaluation: its trainer's."""
+        return self.query.request.name[:MAX_NAME_CHARACTERS]
+
+    @property
+    def done(self) -> int:
+        """Of an evaluation, which may take many calls: the sequences that are done, out of `sequences`."""
+        return self.query.request.sequences_before + self.scored
+
+    @property
+    def sequences(self) -> int:
+        request = self.query.request
+        return max(request.sequences_in_all, request.sequences_before + len(request.sequences))
+
+
+class Answerer:
+    """Answers queries from the stream and the models in this process.
+
+    Each kind of query has a thread, because any may be slow and must delay neither batches nor the other kinds. A
+    thread has one forward pass at a time with the models, so the harvest keeps its share however many queries wait.
+    Evaluations take turns on their thread, a few sequences at a time.
     """
 
     def __init__(self, stream: Stream, prompter: Prompter | None, models: Worker) -> None:
         self._stream, self._prompter, self._models = stream, prompter, models
         self._description = stream.description
-        self._answers: dict[str, Callable[[Any], Any]] = {
+        self._answers: dict[str, Callable[[Any, RunOnModels], Any]] = {
             "GetSequence": self._sequence,
             "GetActivations": self._activations,
             "GetSequences": self._sequences,
-            "Evaluate": self._evaluate,
         }
-        self._threads = {method: Worker(method) for method in self._answers}
+        self._threads = {method: Worker(method) for method in (*self._answers, "Evaluate")}
+        self._jobs: list[Job] = []
+        self._passes_done = 0
 
-    async def answer(self, method: str, request: Any) -> bytes:
+    @property
+    def evaluations(self) -> list[Job]:
+        """Those that are running, the oldest first."""
+        return [job for job in self._jobs if job.query.method == "Evaluate"]
+
+    async def answer(self, query: Query) -> Responses:
+        job, passes_seen = Job(query), self._passes_done
+        self._jobs.append(job)
+        work = asyncio.create_task(self._work(job))
         try:
-            return await self._threads[method].run(lambda: self._answers[method](request).SerializeToString())
+            while not (await asyncio.wait([work], timeout=HEARTBEAT_SECONDS))[0]:
+                waiting = pb.Waiting(reason=self._reason(job), healthy=self._passes_done > passes_seen)
+                passes_seen = self._passes_done
+                yield query.response(waiting=waiting)
+        finally:
+            self._jobs.remove(job)
+            job.is_cancelled = work.cancel()
+            if job.is_cancelled and query.method == "Evaluate":
+                log.info("Trainer %r has gone, so its evaluation ends at %d of %d.", job.name, job.done, job.sequences)
+        yield work.result()
+
+    def _reason(self, job: Job) -> str:
+        alike = [each for each in self._jobs if each.query.method == job.query.method]
+        if job.query.method != "Evaluate":
+            return "the models are running it" if alike[0] is job else f"calls like it ahead: {alike.index(job)}"
+        others = ", ".join(repr(each.name) for each in alike if each is not job)
+        turns = f", in turns with the evaluations of {others:.300}" if others else ""
+        return f"{job.done} of {job.sequences} sequences are evaluated{turns}"
+
+    async def _work(self, job: Job) -> Any:
+        method, run = job.query.method, partial(self._run, job)
+        try:
+            if method == "Evaluate":
+                return await self._evaluate(job, run)
+            return await self._threads[method].run(self._answers[method], job.query.request, run)
         except InputError as error:
             if method == "GetSequence":  # There the fault is the server's data, and not the request.
                 raise
             raise Refusal(str(error)) from error
 
-    def _sequence(self, request: pb.GetSequenceRequest) -> pb.GetSequenceResponse:
+    def _sequence(self, request: pb.GetSequenceRequest, run: RunOnModels) -> pb.GetSequenceResponse:
         try:
             return pb.GetSequenceResponse(**vars(self._stream.trace(request.sequence)))
         except IndexError as error:
             raise Refusal(f"There is no sequence {request.sequence}. ({error})") from error
 
-    def _activations(self, request: pb.GetActivationsRequest) -> pb.GetActivationsResponse:
-        if len(request.prompts) > MAX_PROMPTS:
-            raise Refusal(f"The call has {len(request.prompts)} prompts, and the limit is {MAX_PROMPTS}.")
+    def _activations(self, request: pb.GetActivationsRequest, run: RunOnModels) -> pb.GetActivationsResponse:
+        """Answers as many of the prompts as fit one answer."""
+        if not 1 <= len(request.prompts) <= MAX_PROMPTS:
+            raise Refusal(f"The call has {len(request.prompts)} prompts, and must have 1 to {MAX_PROMPTS}.")
         prompter, layout = self._with_models(), self._description.layout
-        prompts = [prompter.encode(_given(each), each.add_generation_prompt) for each in request.prompts or [request]]
-        _check_size(4 * layout.width * sum(len(prompt.token_ids) for prompt in prompts), "Send fewer prompts at once")
-        answers = [
-            pb.GetActivationsResponse(token_ids=prompt.token_ids.tolist(), tokens=prompt.tokens, activations=values)
-            for prompt, values in zip(prompts, prompter.answer(prompts, self._run), strict=True)
-        ]
-        response = pb.GetActivationsResponse(answers=answers) if request.prompts else answers[0]
-        response.MergeFrom(pb.GetActivationsResponse(factors=self._description.factors, widths=layout.widths))
+        prompts = [prompter.encode(_given(each), each.add_generation_prompt) for each in request.prompts]
+        sizes = np.cumsum([4 * layout.width * len(prompt.token_ids) for prompt in prompts])
+        _check_size(sizes[0], "Shorten the prompt")
+        prompts = prompts[: max(1, int(np.count_nonzero(sizes <= PROMPT_ANSWER_BYTES)))]
+        response = pb.GetActivationsResponse(factors=self._description.factors, widths=layout.widths)
+        for prompt, values in zip(prompts, prompter.answer(prompts, run), strict=True):
+            response.answers.add(token_ids=prompt.token_ids.tolist(), tokens=prompt.tokens, activations=values)
         return response
 
-    def _sequences(self, request: pb.GetSequencesRequest) -> pb.GetSequencesResponse:
+    def _sequences(self, request: pb.GetSequencesRequest, run: RunOnModels) -> pb.GetSequencesResponse:
         runner, sites, layout = self._with_models().sequences, self._checked_sites(request), self._description.layout
         most_rows = len(request.sequences) * self._description.config["seq_len"]
         _check_size(most_rows * layout.select(sites).row_bytes, "Lower batch_size, or ask for fewer sites")
         response = pb.GetSequencesResponse()
-        for each in runner.harvest(list(request.sequences), self._run):
+        for each in runner.harvest(list(request.sequences), run):
             ids, roles = each.sequence.ids, each.sequence.roles
             response.sequences.add(
                 id=each.id,
@@ -81,13 +155,15 @@ class Lookups:
             )
         return response
 
-    def _evaluate(self, request: pb.EvaluateRequest) -> pb.EvaluateResponse:
+    async def _evaluate(self, job: Job, run: RunOnModels) -> pb.EvaluateResponse:
+        request, response = job.query.request, pb.EvaluateResponse()
         runner, ids = self._with_models().sequences, list(request.sequences)
         sites = self._checked_sites(request) or list(range(len(self._description.sites)))
-        scores = runner.evaluate(ids, sites, request.ablates_with_mean, bytearray().join(request.upload), self._run)
-        return pb.EvaluateResponse(
-            sequences=[pb.Scores(id=id, values=values.tobytes()) for values, id in zip(scores, ids, strict=True)]
-        )
+        scores = runner.evaluate(ids, sites, request.ablates_with_mean, job.query.upload, run)
+        while (values := await self._threads["Evaluate"].run(lambda: next(scores, None))) is not None:
+            response.sequences.add(id=ids[job.scored], values=values.tobytes())
+            job.scored += 1
+        return response
 
     def _checked_sites(self, request: pb.GetSequencesRequest | pb.EvaluateRequest) -> list[int]:
         sites, count = list(request.sites), len(self._description.sites)
@@ -105,22 +181,29 @@ class Lookups:
             )
         return self._prompter
 
-    def _run(self, job: Callable[[], Any]) -> Any:
+    def _run(self, job: Job, forward_pass: Callable[[], Any]) -> Any:
+        def unless_cancelled() -> Any:
+            if job.is_cancelled:
+                raise Refusal("The caller has gone.", grpc.StatusCode.CANCELLED)
+            return forward_pass()
+
         with out_of_memory_explained():
-            return self._models.submit(job).result()
+            result = self._models.submit(unless_cancelled).result()
+        self._passes_done += 1
+        return result
 
 
 def _check_size(size: int, remedy: str) -> None:
-    if size > MAX_LOOKUP_BYTES:
-        raise Refusal(f"The answer could take {size:,} bytes, and the limit is {MAX_LOOKUP_BYTES:,}. {remedy}.")
+    if size > MAX_QUERY_BYTES:
+        raise Refusal(f"The answer could take {size:,} bytes, and the limit is {MAX_QUERY_BYTES:,}. {remedy}.")
 
 
-def _given(request: pb.GetActivationsRequest) -> Given:
-    match request.WhichOneof("prompt"):
+def _given(prompt: pb.Prompt) -> Given:
+    match prompt.WhichOneof("kind"):
         case "text":
-            return request.text
+            return prompt.text
         case "conversation":
-            return [{"role": each.role, "content": each.content} for each in request.conversation.messages]
+            return [{"role": each.role, "content": each.content} for each in prompt.conversation.messages]
         case "tokens":
-            return np.array(request.tokens.ids, np.int64)
-    raise Refusal("The request has no prompt.")
+            return np.array(prompt.tokens.ids, np.int64)
+    raise Refusal("A prompt has no text, conversation or tokens.")

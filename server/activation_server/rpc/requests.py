@@ -1,8 +1,8 @@
 """What a trainer may ask, and the refusals."""
 
 import math
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -20,8 +20,7 @@ Request = TypeVar("Request", bound=Message)
 MAX_TRAINERS = 256
 MAX_BATCH_BYTES = 2 << 30
 LEAST_ALLOWANCE_BYTES = 4 << 30
-MAX_REQUEST_BYTES = 1 << 20
-MAX_LOOKUP_BYTES = 1 << 30
+MAX_QUERY_BYTES = 1 << 30
 """Of an answer beside the stream, and of an evaluation's upload."""
 MAX_NAME_CHARACTERS = 200
 MAX_WORLD_SIZE = 4096
@@ -29,7 +28,6 @@ SUBSCRIBE_SECONDS = 10
 FACTOR_TOLERANCE = 2**-8
 """Relative: one rounding to bfloat16."""
 
-OTHER_STREAM = "This is not the stream that the trainer was reading"
 _NO_POSITION = "start is not a position that a server has sent."
 
 
@@ -38,6 +36,19 @@ def parse(message: bytes, kind: type[Request]) -> Request:
         return kind.FromString(message)
     except DecodeError as error:
         raise Refusal(f"The message is not a {kind.__name__}.") from error
+
+
+@dataclass(frozen=True)
+class Query:
+    """A call beside the stream. It needs the models or the data, so it may have to wait."""
+
+    method: str
+    request: Any
+    upload: bytearray = field(default_factory=bytearray)
+    """The reconstruction that came with an `Evaluate`."""
+
+    def response(self, **fields: Any) -> Any:
+        return getattr(pb, f"{self.method}Response")(**fields)
 
 
 def allowance_bytes(description: Description) -> int:
@@ -54,12 +65,14 @@ def check_identity(expected: pb.Identity, actual: pb.Identity) -> None:
     if not changes and not close:
         changes = f"the factors were {old} and are now {new}. To keep the old ones, give them as normalize."
     if changes:
-        message = f"{OTHER_STREAM}: {changes}"
+        message = f"This is not the stream that the trainer was reading: {changes}"
         raise Refusal(message, grpc.StatusCode.FAILED_PRECONDITION)
 
 
 @dataclass(frozen=True)
 class Subscription:
+    """What a trainer asked for in its `Subscribe`, checked and with the defaults filled in."""
+
     name: str
     is_validation: bool
     start: Position | None
@@ -95,7 +108,6 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
     batch_bytes = batch_size * row_bytes
     start = check_position(request.start) if request.HasField("start") else None
     _check_shard(request, description.shard)
-    check_reads_widths(request.reads_widths, description)
     if request.HasField("expected"):
         check_identity(request.expected, identity_of(description))
 
@@ -135,14 +147,6 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         wants_direct=request.wants_direct,
         trainer_id=request.share.trainer_id,
     )
-
-
-def check_reads_widths(reads_widths: bool, description: Description) -> None:
-    if not reads_widths and description.layout.d_model is None:
-        raise Refusal(
-            f"The sites differ in width ({', '.join(map(str, description.layout.widths))}), which this client cannot "
-            "read. Upgrade the client, and use next_batch().site_acts."
-        )
 
 
 def _check_shard(request: pb.Subscribe, shard: int | None) -> None:

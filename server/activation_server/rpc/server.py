@@ -1,12 +1,16 @@
 """A service's life on a port: bind, get ready, serve, stop."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import logging
 import resource
 import signal
+import threading
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -16,7 +20,6 @@ from activation_client.core import wire
 from activation_server.errors import explain
 from activation_server.rpc.methods import Service
 from activation_server.rpc.metrics import serve_metrics
-from activation_server.rpc.requests import MAX_REQUEST_BYTES
 from activation_server.rpc.service import StreamService
 from activation_server.transport.access import Access, TokenCheck, bind
 from activation_server.transport.data_port import DataPort
@@ -28,16 +31,16 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # Or a trainer that pings a quiet stream is dropped.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.so_reuseport", 0),  # Or a second server would take some of the first one's trainers.
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_receive_message_length", wire.MAX_REQUEST_BYTES),
 ]
+_HEALTH_NAMES = ("", "activation_client.v1.ActivationService")  # Probes hold these, whatever the protocol's number.
 _LINGER_SECONDS = 1.0  # For trainers that are between two calls when the server fails.
 _WIND_DOWN_SECONDS = 2.0
 
 
 def serve(service: Service, access: Access) -> None:
     """Returns on SIGINT or SIGTERM. If loading or harvesting fails, tells the trainers and then raises."""
-    # Not `asyncio.run`, which would cancel gRPC's own unfinished tasks, and each of those prints a traceback.
-    loop = asyncio.new_event_loop()
+    loop = _event_loop()
     asyncio.set_event_loop(loop)
 
     def bound(port: int, stop: Callable[[], object]) -> None:
@@ -51,6 +54,27 @@ def serve(service: Service, access: Access) -> None:
     loop.run_until_complete(listen(service, access, bound, ready))
 
 
+def serve_beside(service: Service, access: Access) -> int:
+    """Serves until the process ends, and returns the port at once. It must not be called on the event loop's thread."""
+    loop = _event_loop()
+    if not loop.is_running():
+        threading.Thread(target=loop.run_forever, name="event loop", daemon=True).start()
+    port: concurrent.futures.Future[int] = concurrent.futures.Future()
+    listening = listen(service, access, lambda number, stop: port.set_result(number), lambda number: None)
+    ended: concurrent.futures.Future[Any] = asyncio.run_coroutine_threadsafe(listening, loop)
+    concurrent.futures.wait([port, ended], return_when=concurrent.futures.FIRST_COMPLETED)
+    return (port if port.done() else ended).result()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """The process's only one, because gRPC's loops would share one poller.
+
+    It is not `asyncio.run`'s, which would cancel gRPC's own unfinished tasks, and each of those prints a traceback.
+    """
+    return asyncio.new_event_loop()
+
+
 async def listen(
     service: Service, access: Access, bound: Callable[[int, Callable[[], object]], None], ready: Callable[[int], None]
 ) -> None:
@@ -59,10 +83,10 @@ async def listen(
     _allow_more_open_files()
     earlier_tasks, checks = asyncio.all_tasks(), health.aio.HealthServicer()
     server = grpc.aio.server(options=_OPTIONS, interceptors=[TokenCheck(access.token)] if access.token else [])
-    server.add_generic_rpc_handlers([service.handler()])
+    server.add_generic_rpc_handlers(service.handlers())
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    for name in ("", wire.SERVICE):
+    for name in _HEALTH_NAMES:
         await checks.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
     port = bind(server, access)
     if access.metrics_port is not None:
@@ -71,7 +95,7 @@ async def listen(
     await server.start()
 
     async def announce() -> None:
-        for name in ("", wire.SERVICE):
+        for name in _HEALTH_NAMES:
             await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
         ready(port)
 

@@ -2,24 +2,24 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.queries.prompter import Prompter
 from activation_server.rpc.messages import info_of
-from activation_server.rpc.methods import LOOKUPS, NoRoom, Service
-from activation_server.rpc.queries import Lookups
+from activation_server.rpc.methods import NoRoom, Responses, Service
+from activation_server.rpc.queries import Answerer, Job
 from activation_server.rpc.requests import (
+    Query,
     Subscription,
     allowance_bytes,
     check_identity,
     check_position,
-    check_reads_widths,
     check_subscription,
-    parse,
 )
 from activation_server.rpc.session import BatchSession, Session
 from activation_server.rpc.shard_session import ShardSession
@@ -39,10 +39,10 @@ from activation_server.worker import Worker
 log = logging.getLogger(__name__)
 
 
-class Answerer(Protocol):
-    """Another process that answers the calls in `LOOKUPS`."""
+class Answers(Protocol):
+    """Whatever answers queries: an `Answerer`, or another process."""
 
-    async def pass_on(self, method: str, request: Any) -> Any: ...
+    def answer(self, query: Query) -> Responses: ...
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ class Served:
     prompter: Prompter | None = None
     models_worker: Worker | None = None
     """The thread that runs the models, if that is not the one that reads `stream`."""
-    upstream: Answerer | None = None
-    """Where `stream` comes from, if that is another process. It answers every lookup but GetInfo."""
+    upstream: Answers | None = None
+    """Where `stream` comes from, if that is another process. It answers every query but GetInfo."""
+    epochs: int | Literal["forever"] = "forever"
 
 
 class StreamService(Service):
@@ -70,13 +71,19 @@ class StreamService(Service):
         self._opener = opener
         self._activity = "starting"
         self._loop: HarvestLoop | None = None
-        self._lookups: Lookups | None = None
-        self._upstream: Answerer | None = None
+        self._answerer: Answers | None = None
         self._info = pb.Info()
         self._ready = asyncio.Event()
+        self._joining: set[asyncio.Future[None]] = set()
+        """One for each trainer that has called and has no place in the schedule yet."""
         self._sessions: list[Session] = []
         self._sent_rows = Meter()
         self._left_out: collections.Counter[str] = collections.Counter()
+
+    @property
+    def evaluations(self) -> list[Job]:
+        """Those that are running in this process."""
+        return self._answerer.evaluations if isinstance(self._answerer, Answerer) else []
 
     async def run(self, announce: Callable[[], Awaitable[None]]) -> None:
         worker = Worker("harvest")
@@ -84,12 +91,13 @@ class StreamService(Service):
         self._activity = "harvesting the validation split"
         loop = HarvestLoop(served.stream, served.policy, served.pass_limit, worker, into_messages)
         await loop.harvest_validation()
-        self._lookups = Lookups(served.stream, served.prompter, served.models_worker or worker)
-        self._upstream = served.upstream
+        self._answerer = served.upstream or Answerer(served.stream, served.prompter, served.models_worker or worker)
         self._loop, self._info = loop, info_of(served.stream.description, loop.validation.end.row)
+        self._info.epochs = 0 if served.epochs == "forever" else served.epochs
         self._ready.set()
         await announce()
-        await asyncio.sleep(0.05)  # The trainers that were waiting join first, so that no pass is begun in vain.
+        if self._joining:  # They join first, so that no pass is begun in vain. One whose link is dead is not awaited.
+            await asyncio.wait(self._joining, timeout=HEARTBEAT_SECONDS)
         await loop.run()
 
     async def status(self) -> pb.GetStatusResponse:
@@ -97,29 +105,21 @@ class StreamService(Service):
             return pb.GetStatusResponse(state=outages.current() or self._activity, bottleneck="none")
         return status_of(self._loop, self._sessions, self._sent_rows, self._left_out)
 
-    async def look_up(self, method: str, message: bytes) -> bytes:
-        request_type, response_type = LOOKUPS[method]
-        request = parse(message, request_type)
-        if self._loop is None or self._lookups is None:
-            return response_type(waiting=self._starting()).SerializeToString()
-        if request.HasField("expected"):
-            check_identity(request.expected, self._info.identity)
-        if self._upstream and method != "GetInfo":
-            return (await self._upstream.pass_on(method, request)).SerializeToString()
-        if method in ("GetInfo", "GetActivations"):
-            check_reads_widths(request.reads_widths, self._loop.stream.description)
-        if method != "GetInfo":
-            return await self._lookups.answer(method, request)
-        if request.HasField("start"):
-            self._loop.stream.check(check_position(request.start))
-        response, description = pb.GetInfoResponse(info=self._info), self._loop.stream.description
-        response.info.mean, response.info.std = description.mean.tobytes(), description.std.tobytes()
-        return response.SerializeToString()
+    async def answer(self, query: Query) -> Responses:
+        if self._loop is None or self._answerer is None:
+            yield query.response(waiting=self._starting())
+            return
+        if query.request.HasField("expected"):
+            check_identity(query.request.expected, self._info.identity)
+        if query.method == "GetInfo":
+            yield self._describe(self._loop.stream, query.request)
+            return
+        async with contextlib.aclosing(self._answerer.answer(query)) as responses:
+            async for response in responses:
+                yield response
 
     async def stream(self, request: pb.Subscribe, context: Any) -> None:
-        while (loop := self._loop) is None:
-            await context.write(pb.StreamResponse(waiting=self._starting()).SerializeToString())
-            await wait_at_most(HEARTBEAT_SECONDS, self._ready)
+        loop = await self._wait_until_ready(context)
         subscription = check_subscription(request, loop.stream.description)
         ring_room = self._check_memory(subscription, loop)
         trainer = _trainer_for(subscription, loop)
@@ -136,6 +136,26 @@ class StreamService(Service):
             if trainer.rows_left_out and not subscription.is_validation and not subscription.rank:
                 self._left_out["rows in last partial batches"] += trainer.rows_left_out
             log.log(level, "Trainer %r has left, at row %s", subscription.name, f"{trainer.cursor.position.row:,}")
+
+    def _describe(self, stream: Stream, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
+        if request.HasField("start"):
+            stream.check(check_position(request.start))
+        response = pb.GetInfoResponse(info=self._info)
+        if not request.is_brief:
+            response.info.mean, response.info.std = stream.description.mean.tobytes(), stream.description.std.tobytes()
+        return response
+
+    async def _wait_until_ready(self, context: Any) -> HarvestLoop:
+        """The caller must join the schedule before it next awaits anything."""
+        self._joining.add(joined := asyncio.get_running_loop().create_future())
+        try:
+            while self._loop is None:
+                await context.write(pb.StreamResponse(waiting=self._starting()).SerializeToString())
+                await wait_at_most(HEARTBEAT_SECONDS, self._ready)
+            return self._loop
+        finally:
+            self._joining.remove(joined)
+            joined.set_result(None)
 
     def _starting(self) -> pb.Waiting:
         return pb.Waiting(reason=f"the server is starting: {outages.current() or self._activity}", healthy=True)

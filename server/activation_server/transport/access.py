@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 from activation_server.errors import InputError
+from activation_server.transport.refusal import refusing
 
 log = logging.getLogger(__name__)
 
@@ -79,9 +80,5 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         given = dict(handler_call_details.invocation_metadata).get("authorization", "")
         if handler_call_details.method.startswith(_HEALTH) or hmac.compare_digest(given.encode(), self._expected):
             return await continuation(handler_call_details)
-        fault = "The token is wrong" if given else "The server needs a token"
-
-        async def refuse(requests: object, context: Any) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{fault}. Set ACTIVATION_TOKEN to the server's.")
-
-        return grpc.stream_stream_rpc_method_handler(refuse)  # Fits a call of any shape.
+        fault = "The token is wrong." if given else "The server needs a token."
+        return refusing(grpc.StatusCode.UNAUTHENTICATED, fault)
