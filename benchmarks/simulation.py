@@ -17,8 +17,6 @@ STALL_TIMEOUT = 30.0
 BLOCK_ROWS = 8 * 4096
 """Rows move in blocks of eight batches, which keeps a run of 400 million to seconds."""
 
-_IDLE_SECONDS = 0.25
-
 
 @dataclass(frozen=True)
 class Break:
@@ -56,6 +54,9 @@ class Outcome:
 class Server(Protocol):
     """A policy for sharing the harvester, as the simulation drives it."""
 
+    idle_seconds: float
+    """How often to ask it again while trainers wait and nothing happens."""
+
     def connect(self, trainer: Trainer, row: int, now: float) -> None: ...
 
     def disconnect(self, trainer: Trainer, has_finished: bool) -> None: ...
@@ -90,6 +91,8 @@ class _Block:
 
 class Scheduled:
     """The server's own schedule. Each rank is a cursor."""
+
+    idle_seconds = 0.25
 
     def __init__(self, max_passes: int) -> None:
         self._schedule = Schedule(Policy(BUFFER_ROWS, 1, STALL_TIMEOUT, REFILL_ROWS), max_passes)
@@ -137,6 +140,8 @@ class Plain:
 
     One group of all is lockstep. It knows who will come, so it waits for them too, and never harvests in vain.
     """
+
+    idle_seconds = math.inf  # It decides nothing by the time.
 
     def __init__(self, groups: list[list[Trainer]]) -> None:
         self._passes = [_PlainPass(dict.fromkeys(group, 0)) for group in groups]
@@ -206,7 +211,8 @@ class Simulation:
                 harvested_rows += BLOCK_ROWS
             else:
                 next_event = self._events[0][0] if self._events else math.inf
-                self._run_trainers_until(min(next_event, self._now + _IDLE_SECONDS if self._waiting else math.inf))
+                next_look = self._now + self.server.idle_seconds if self._waiting else math.inf
+                self._run_trainers_until(min(next_event, next_look))
             waiting, self._waiting = self._waiting, []
             for run in waiting:
                 self._fetch(run)
