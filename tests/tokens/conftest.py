@@ -38,7 +38,7 @@ def corpus_of(base, vocabulary_of, tmp_path):
     opened = []
 
     def open_one(*data, models=(base,), shard=0, **keys):
-        keys = {"seq_len": 16, "state_dir": tmp_path / "state", **keys}
+        keys = {"seq_len": 16, "packing": False, "state_dir": tmp_path / "state", **keys}
         config = Config(models=list(models), hook_point="unused", data=list(data), **keys)
         opened.append(open_corpus(config, vocabulary_of(*models), shard))
         return opened[-1]

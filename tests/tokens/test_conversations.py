@@ -227,7 +227,7 @@ def test_a_lora_may_resize_the_embeddings(tmp_path, vocabulary_of):
 def test_the_report_shows_roles_losses_and_the_buffers_fill(tmp_path, chat, capsys):
     records = [{"messages": talk("abc", "defgh")}] * 3 + [{"messages": talk("a", system="s")}]
     path = write_jsonl(tmp_path / "a.jsonl", records)
-    config = Config(models=[chat], hook_point="unused", data=[path], seq_len=271, state_dir=tmp_path)
+    config = Config(models=[chat], hook_point="unused", data=[path], seq_len=271, packing=False, state_dir=tmp_path)
     report_tokens(config, tmp_path / "counts.json", 1, None)
     printed = capsys.readouterr().out
     for part in (

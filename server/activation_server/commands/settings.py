@@ -41,7 +41,7 @@ def add_key_arguments(parser: argparse.ArgumentParser, title: str, keys: Iterabl
     for key in keys:
         field = Config.model_fields[key]
         options: dict[str, Any] = {"metavar": _METAVARS.get(key, "VALUE")}
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             options = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is list or key == "normalize":
             options["nargs"] = "+"

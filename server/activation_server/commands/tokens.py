@@ -75,7 +75,7 @@ def report_tokens(
 
     print(f"{sum(lengths):,} sequences, {kept.sum():,} tokens served")
     _print_mix(config, kept)
-    _print_fill(config, int(kept.sum()), sizes)
+    _print_fill(config, corpus.packing, int(kept.sum()), sizes)
     print("\nSamples")
     for _, sequence in sorted(samples.items()):
         _print_sample(vocabulary, sequence)
@@ -104,13 +104,13 @@ def _role_shares(counts: np.ndarray) -> str:
     return ", ".join(f"{role} {count / counts.sum():.1%}" for role, count in zip(ROLES, counts, strict=True) if count)
 
 
-def _print_fill(config: Config, rows: int, sizes: list[int]) -> None:
+def _print_fill(config: Config, is_packed: bool, rows: int, sizes: list[int]) -> None:
     """`sizes` are the sequences' lengths."""
-    groups = count_groups(sizes, config.seq_len) if config.packing else len(sizes)
-    mean, unit = rows / max(1, groups), "a packed group" if config.packing else "a sequence"
+    groups = count_groups(sizes, config.seq_len) if is_packed else len(sizes)
+    mean, unit = rows / max(1, groups), "a packed group" if is_packed else "a sequence"
     most = config.rows_per_sequence
     print(f"\nBuffer\n  {mean / most:.1%} full: {mean:,.1f} of {most:,} rows {unit}")
-    if remedy := sparse_buffer_remedy(mean / most, config.packing):
+    if remedy := sparse_buffer_remedy(mean / most, is_packed):
         print(f"  So batches are less well mixed than buffer_mult says. {remedy}.")
 
 

@@ -60,7 +60,7 @@ class Source(Table):
     column: Name | None = None
     """The column of text, token ids or conversations, if it has none of the usual names."""
     tokenizer: Name | None = None
-    """The tokenizer that made these token ids. The source is refused unless it is the models' own."""
+    """The tokenizer that made these token ids, which must be the models' own. By default, a sample is checked."""
 
     roles: Annotated[list[Role], Field(min_length=1)] | None = None
     """Serve only these roles' tokens. The models still see the whole conversation."""
@@ -168,8 +168,8 @@ class Config(Table):
     """The shuffle buffer holds batch_size * buffer_mult rows."""
     model_batch_size: Count | Literal["auto"] = 4
     """Sequences in a forward pass, or 'auto' for enough to fill a GPU. It never changes the order."""
-    packing: bool = False
-    """Let short sequences share a row of the forward batch, and fill the buffer. It changes the order."""
+    packing: bool | None = None
+    """Let short sequences share a row of the forward batch. By default, on for conversations and other short data."""
     seed: Whole = 49
     """Decides every shuffle."""
     epochs: Count | Literal["forever"] = 1

@@ -68,7 +68,7 @@ def fingerprint_of(config: Config, checkpoints: list[Checkpoint], corpus: Corpus
         "outlier_ratio": config.outlier_ratio,
         # The medians that define an outlier come from this many rows.
         "batch_size * norm_batches": config.outlier_ratio and config.batch_size * config.norm_batches,
-        **config.model_dump(include={"packing"}, exclude_defaults=True),
+        **({"packing": True} if corpus.packing else {}),
         "order version": ORDER_VERSION,
     }
 

@@ -58,6 +58,7 @@ def set_up_live(
     report("opening the data")
     vocabulary = load_vocabulary(config, checkpoints)
     corpus = open_corpus(config, vocabulary, shard)
+    config = config.model_copy(update={"packing": corpus.packing})
     _check_one_batch(config, corpus)
     sample = corpus.train.get(0)
     log.info("The first sequence, from %s, begins %r", sample.source, vocabulary.decode(sample.ids[:64]))

@@ -24,7 +24,7 @@ from activation_server.tokens.mixing import Mixer, SourceReader, order_key, shar
 from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.sequencer import Sequencer
 from activation_server.tokens.sequences import Sequences
-from activation_server.tokens.survey import Survey, check_keys, survey
+from activation_server.tokens.survey import Survey, check_ids, check_keys, needs_packing, survey
 from activation_server.tokens.token_log import TokenLog
 from activation_server.tokens.token_rows import TokenRows, segments_per_row
 from activation_server.tokens.validation import HeldOut, hold_out, hold_out_once, interleave
@@ -60,6 +60,8 @@ class Corpus:
     fingerprint: dict[str, Any]
     cache_name: str
     """Names whatever `state_dir` keeps about these sequences. It tells more of them apart than the fingerprint."""
+    packing: bool
+    """What the config's `packing` resolves to."""
 
     def counts(self) -> dict[str, int]:
         """Skipped documents and unserved tokens in the training data read so far, by cause."""
@@ -78,10 +80,13 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
         for index, source in enumerate(config.data)
         if source.validation_split and config.validation_rows
     }
-    surveys = [survey(config, vocabulary, *pair) for pair in zip(config.data, training, strict=True)]
-    for source, found in zip(config.data, surveys, strict=True):
-        check_keys(source, found)
     sequencers = [Sequencer(config, vocabulary, source, index) for index, source in enumerate(config.data)]
+    surveys = [survey(config, vocabulary, *pair) for pair in zip(sequencers, training, strict=True)]
+    for source, documents, found in zip(config.data, training, surveys, strict=True):
+        check_keys(source, found)
+        if not source.tokenizer and not getattr(documents, "tokenizer", None):  # A named one was compared whole.
+            check_ids(source, found, config.models[config.tokenizer_model or 0].name)
+    packing = any(map(needs_packing, config.data, surveys)) if config.packing is None else config.packing
     fingerprint = _fingerprint(config, vocabulary, training, own_splits, surveys)
     cache_name = digest_json([CACHE_VERSION, fingerprint, vocabulary.chat_digest])
 
@@ -94,7 +99,7 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
 
     train: TokenRows | LoggedSequences
     [first, *others] = training
-    is_alone = not others and not config.packing  # Packing needs all lengths, which a token log has at hand.
+    is_alone = not others and not packing  # Packing needs all lengths, which a token log has at hand.
     if is_alone and isinstance(first, IndexedDocuments) and (segments := segments_per_row(first, sequencers[0])):
         rows_held = held[0].documents if held and not own_splits else 0
         train = TokenRows(first, sequencers[0], order_key(config.seed, 0, 0), segments, rows_held, turn)
@@ -116,7 +121,7 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
     if others:
         enders = " or ".join(repr(source.path) for source in config.data if not source.repeat)
         logger.info("The epoch ends when %s runs out; what is left of the other sources is not read.", enders)
-    return Corpus(train, interleave(held, mix), fingerprint, cache_name)
+    return Corpus(train, interleave(held, mix), fingerprint, cache_name, packing)
 
 
 def _open(config: Config, vocabulary: Vocabulary, source: Source, validation: bool = False) -> Documents:

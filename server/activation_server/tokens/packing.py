@@ -18,7 +18,7 @@ _STRETCHES_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Group:
-    """Sequences, end to end."""
+    """Sequences that share a row of the forward batch, end to end."""
 
     ids: list[int]
     sequences: list[TokenSequence]
@@ -65,7 +65,7 @@ def kept_tokens(groups: list[Group], padded_length: int) -> KeptTokens:
     return KeptTokens(labels, position + np.array(starts).repeat(counts), own["sequence"], counts, in_group)
 
 
-def sparse_buffer_remedy(fill: float, is_packed: bool) -> str | None:
+def sparse_buffer_remedy(fill: float, is_packed: bool | None) -> str | None:
     """None if the buffer holds enough of its rows to mix them well."""
     if fill >= 0.5:
         return None
@@ -73,7 +73,7 @@ def sparse_buffer_remedy(fill: float, is_packed: bool) -> str | None:
 
 
 class Unpacked:
-    """Each sequence is a group of its own."""
+    """The groups of a stream without packing: each sequence is a group of its own."""
 
     def __init__(self, sequences: TokenRows | LoggedSequences) -> None:
         self._sequences = sequences
@@ -84,9 +84,10 @@ class Unpacked:
 
 
 class Packed:
-    """Each stretch of `PACKED_TOGETHER` sequences is packed on its own, so the groups do not depend on what follows.
+    """The groups of a stream with packing.
 
-    It keeps a byte for each sequence, and is for one thread.
+    Each stretch of `PACKED_TOGETHER` sequences is packed on its own, so the groups do not depend on what follows. This
+    keeps a byte for each sequence, and is for one thread.
     """
 
     def __init__(self, sequences: LoggedSequences, seq_len: int) -> None:

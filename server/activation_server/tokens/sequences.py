@@ -10,6 +10,8 @@ from activation_client.core.layout import ROLES
 
 @dataclass(frozen=True)
 class TokenSequence:
+    """Token ids that a model reads together, with the positions that give rows."""
+
     ids: np.ndarray
     """int32 [length], with 1 <= length <= seq_len and no padding at either end. Every id is in range."""
     keep: np.ndarray

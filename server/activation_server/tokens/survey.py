@@ -1,15 +1,18 @@
 """Looks at a source's first records, to learn what it holds before any of it is served."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
-from activation_server.sources.documents import START, Document, Documents
-from activation_server.sources.files import StreamedFiles
+from activation_server.sources.documents import Document, Documents
+from activation_server.sources.tables import IndexedDocuments
 from activation_server.storage import outages
 from activation_server.storage.notes import Note
+from activation_server.tokens.foreign_ids import are_foreign
+from activation_server.tokens.sequencer import Sequencer
 from activation_server.tokens.vocabulary import Vocabulary
 
 # How much of a source is looked at. Changing a bound changes the fingerprints of some sources.
@@ -28,21 +31,42 @@ class Survey:
     kinds: list[str]
     reading: int | None
     """The version of the reading, for the fingerprint. None if there is no conversation among the documents."""
+    has_short_rows: bool
+    """The token rows among them average under half of `seq_len`, without their padding."""
+    has_foreign_ids: bool
+    """The token rows among them were made by another tokenizer."""
 
 
-def survey(config: Config, vocabulary: Vocabulary, source: Source, documents: Documents) -> Survey:
+def survey(config: Config, vocabulary: Vocabulary, sequencer: Sequencer, documents: Documents) -> Survey:
     """The survey of streamed files is kept in `state_dir`, so that a restart need not read them."""
-    if not isinstance(documents, StreamedFiles):
-        return _survey(documents)[0]
-    keys = source.model_dump(include={"column", "separator", "sample_by", "quoting"})
-    subject = [READING_VERSION, documents.identity, keys, vocabulary.fingerprint()]
-    note = Note(config.state_dir, "survey", subject, folder="surveys")
+    if isinstance(documents, IndexedDocuments):
+        return _survey(vocabulary, sequencer, (documents.row(index) for index in range(documents.size)))[0]
+    keys = sequencer.source.model_dump(include={"column", "separator", "sample_by", "quoting", "truncate"})
+    subject = [READING_VERSION, documents.identity, keys, config.seq_len, vocabulary.fingerprint()]
+    note = Note(config.state_dir, "survey", [*subject, vocabulary.chat_digest], folder="surveys")
     if saved := note.read():
         return Survey(**saved)
-    found, is_sound = _survey(documents)
+    records = (document for document, _ in documents.unshuffled())  # type: ignore[attr-defined]
+    found, is_sound = _survey(vocabulary, sequencer, records)
     if is_sound:
         note.write(asdict(found))
     return found
+
+
+def needs_packing(source: Source, found: Survey) -> bool:
+    """Whether the source's sequences are likely to be short, which is what an unset `packing` goes by."""
+    return "conversation" in found.kinds or not source.concatenate or found.has_short_rows
+
+
+def check_ids(source: Source, found: Survey, model: str) -> None:
+    """Refuses another tokenizer's ids. They may all be in range, yet they mean other words."""
+    if found.has_foreign_ids:
+        raise InputError(
+            f"{source.label} seems to hold another tokenizer's ids: decoded and encoded again with the tokenizer of "
+            f"{model!r}, too few of them come back. The models would read them as words in no order. Use the text, or "
+            f"a copy tokenized for these models. If these are the ids that you mean, set tokenizer = {model!r} in "
+            "that [[data]] table."
+        )
 
 
 def check_keys(source: Source, found: Survey) -> None:
@@ -57,16 +81,21 @@ def check_keys(source: Source, found: Survey) -> None:
         )
 
 
-def _survey(documents: Documents) -> tuple[Survey, bool]:
+def _survey(
+    vocabulary: Vocabulary, sequencer: Sequencer, records: Generator[Document, None, None]
+) -> tuple[Survey, bool]:
+    """The survey, and whether it met no fault in the data."""
     head: list[Document] = []
+    rows = []
     size, is_sound = 0, True
-    records = documents.unshuffled() if isinstance(documents, StreamedFiles) else documents.shuffled(0, START)
     try:
-        with closing(records):  # type: ignore[type-var]
-            for count, (document, _) in enumerate(records, 1):
+        with closing(records):
+            for count, document in enumerate(records, 1):
                 if document.value is not None:
                     head.append(document)
                     size += document.size
+                if document.kind == "tokens":
+                    rows.append(sequencer.unpad(document, Counter()))
                 if len(head) >= HEAD_DOCUMENTS or size >= HEAD_BYTES or count >= _HEAD_RECORDS:
                     break
     except InputError as error:
@@ -74,4 +103,6 @@ def _survey(documents: Documents) -> tuple[Survey, bool]:
             raise
         is_sound = False  # The stream meets the fault in its own time.
     kinds: list[str] = sorted({document.kind for document in head})
-    return Survey(kinds, READING_VERSION if "conversation" in kinds else None), is_sound
+    reading = READING_VERSION if "conversation" in kinds else None
+    is_short = 2 * sum(map(len, rows)) < len(rows) * sequencer.seq_len
+    return Survey(kinds, reading, is_short, are_foreign(vocabulary, rows)), is_sound

@@ -46,6 +46,7 @@ class Vocabulary:
         """Without what adapters bring, so that adding an adapter changes no sequence of text or token ids."""
         self._chat_tokenizer = self._chat.tokenizer if self._chat and lender is None else self._tokenizer
         self._digests: dict[int, str] = {}
+        self.has_tokenizer = self._tokenizer is not None
 
         self.size: int = min(map(_embeddings, checkpoints))
         """Every id is below this: the size of the smallest embedding."""
@@ -119,6 +120,10 @@ class Vocabulary:
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         """int32 ids, with no special tokens added."""
         return [self._checked(ids) for ids in self._encode(self._tokenizer, texts)]
+
+    def encode_again(self, rows: list[list[int]]) -> list[list[int]]:
+        """The ids of each row's decoded text. They may be past `size`."""
+        return [ids.tolist() for ids in self._encode(self._tokenizer, [self.decode(row) for row in rows])]
 
     def encode_with_roles(self, renderings: list[Rendering]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each conversation's ids, with no special tokens added, and their roles."""
