@@ -44,7 +44,7 @@ def steps_per_second(address: str, paces: list[float]) -> float:
     together, is_over = threading.Barrier(len(paces)), threading.Event()
 
     def train(pace: float) -> float:
-        with BufferClient(address, start="beginning", device="cpu") as client:
+        with BufferClient(address, device="cpu") as client:
             client.next()
             together.wait()
             began = time.perf_counter()

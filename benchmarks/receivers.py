@@ -31,7 +31,7 @@ def rate(receive: Callable[[], object], n_batches: int) -> float:
 
 
 def trainer(address: str, carrier: str, dtype: torch.dtype = torch.bfloat16) -> BufferClient:
-    return BufferClient(address, dtype=dtype, device="cpu", start="beginning", **CARRIERS[carrier])
+    return BufferClient(address, dtype=dtype, device="cpu", **CARRIERS[carrier])
 
 
 def from_product(address: str, carrier: str, n_batches: int = N_BATCHES, dtype: torch.dtype = torch.bfloat16) -> float:

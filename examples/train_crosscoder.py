@@ -158,7 +158,6 @@ def main() -> None:
         batch_size=args.batch_size // WORLD_SIZE,
         rank=RANK,
         world_size=WORLD_SIZE,
-        start="beginning",  # Or the first row would depend on how far other trainers had come.
         max_rows=args.steps * args.batch_size,
         device=args.device,
         name=f"{args.out.name}/{RANK}",

@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=2e-3, help="(%(default)s)")
     args = parser.parse_args()
 
-    with BufferClient(args.address, start="beginning") as buffer:
+    with BufferClient(args.address) as buffer:
         info, n_blocks = buffer.info, len(buffer.info.sites) // 2
         if [site.hook.endswith("mlp_out") for site in info.sites] != [False] * n_blocks + [True] * n_blocks:
             parser.error("the server's sites must be each block's MLP input, and then each block's hook_mlp_out")

@@ -79,9 +79,7 @@ class Trainer:
         """Each life appends to two files: its rows' digests, and a line that says from which row they are."""
         self._use_the_proxy()
         options = {"name": self.folder.name, "batch_size": self.batch_size, **CARRIERS[self.carrier]}
-        client = BufferClient(
-            self.address, start="beginning", dtype=torch.bfloat16, device="cpu", timeout=20, **options
-        )
+        client = BufferClient(self.address, dtype=torch.bfloat16, device="cpu", timeout=20, **options)
         checkpoint, row, last_batches = self.folder / "checkpoint.json", 0, 0
         if checkpoint.exists():
             row, state = json.loads(checkpoint.read_text())

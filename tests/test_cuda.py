@@ -161,7 +161,7 @@ def test_a_buffer_that_cannot_fit_beside_the_models_is_refused(on_gpu):
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_batches_land_on_the_current_gpu_intact_while_it_is_busy(serve, shared_memory):
     address = serve(device="cuda", compile=False, epochs=64, model_batch_size=64, validation_rows=64).address
-    options = {"batch_size": 1024, "start": "beginning", "shared_memory": shared_memory, "normalize": False}
+    options = {"batch_size": 1024, "shared_memory": shared_memory, "normalize": False}
     expected = batches(BufferClient(address, device="cpu", **options))
     work, found = torch.randn(4096, 4096, device="cuda"), []
 

@@ -51,7 +51,7 @@ class BufferClient:
         normalize: False undoes the server's factors, to within bfloat16 rounding.
         rank, world_size: Take slice `rank` of each global batch of `world_size * batch_size` rows. Under
             `torch.distributed` they must be given: `world_size=1` gives each process the whole stream.
-        start: "live" (the default for a lone rank) joins running trainers, if any. Or "beginning".
+        start: "beginning" is the first row. "live" joins running trainers, and counts what it missed in `skipped_rows`.
         on_gap: "wait" never skips. "skip" never holds others back, and counts in `skipped_rows`.
         split: "train" or "validation".
         timeout: Seconds with no batch and no reported progress or hold, before `StreamTimeoutError`.
@@ -75,7 +75,7 @@ class BufferClient:
         normalize: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
-        start: Literal["live", "beginning"] | None = None,
+        start: Literal["beginning", "live"] = "beginning",
         on_gap: Literal["wait", "skip"] = "wait",
         split: Literal["train", "validation"] = "train",
         timeout: float = 300.0,
@@ -163,7 +163,7 @@ class BufferClient:
 
     @property
     def skipped_rows(self) -> int:
-        """Rows passed over because of `on_gap="skip"`."""
+        """The rows that this trainer has missed, because of `start="live"` or `on_gap="skip"`."""
         return self._state.skipped_rows
 
     def state_dict(self) -> dict[str, Any]:
@@ -368,12 +368,13 @@ class BufferClient:
 
     def _state_after(self, arrival: Arrival) -> State:
         header, state = arrival.header, self._state
+        missed_at_the_start = header.start.row if state.position is None else 0
         return State(
             state.split,
             position=header.end,
             identity=arrival.info.identity if state.identity is None else state.identity,
             rows=state.rows + header.rows * self._subscribe.world_size,
-            skipped_rows=state.skipped_rows + header.skipped_rows,
+            skipped_rows=state.skipped_rows + missed_at_the_start + header.skipped_rows,
             shard_rows=arrival.shard_rows,
         )
 
@@ -381,8 +382,8 @@ class BufferClient:
         """Comes last, so that a batch that could not be converted (out of memory, Ctrl-C) is offered again."""
         if self._state.position is None and arrival.header.start.row:
             log.warning(
-                "Joined running trainers, and so missed the stream's first %s rows. For all of them, pass "
-                "start='beginning', or start the server with --min-trainers.",
+                "Joined running trainers, and so missed the stream's first %s rows. For all of them, leave out "
+                "start='live'.",
                 f"{arrival.header.start.row:,}",
             )
         self._subscribe.batch_size = arrival.header.rows

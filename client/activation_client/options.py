@@ -52,16 +52,14 @@ def subscription(
     batch_size: int | None,
     rank: int,
     world_size: int,
-    start: str | None,
+    start: str,
     on_gap: str,
     wants_ring: bool,
     wants_direct: bool,
 ) -> pb.Subscribe:
     world_size = whole_number("world_size", world_size, 1)
-    if start is None:
-        start = "live" if world_size == 1 else "beginning"
     _one_of("split", split, list(_SPLITS))
-    _one_of("start", start, ["live", "beginning"])
+    _one_of("start", start, ["beginning", "live"])
     _one_of("on_gap", on_gap, ["wait", "skip"])
     if world_size > 1 and (start == "live" or on_gap == "skip"):
         raise RequestError("Ranks must stay aligned, so with world_size > 1 there is no start='live' or on_gap='skip'.")

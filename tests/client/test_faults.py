@@ -131,7 +131,7 @@ def test_a_frozen_server_gives_a_typed_error_and_nothing_is_lost(numbered, conne
 
 def test_a_pulled_cable_gives_a_typed_error_and_nothing_is_lost(endless, connect):
     with Proxy(endless.port) as proxy:
-        client = connect(proxy.address, timeout=2, start="beginning", shared_memory=False)
+        client = connect(proxy.address, timeout=2, shared_memory=False)
         rows = numbers(batches(client, 2))
         proxy.flowing.clear()
         more, message = read_until_timeout(client)

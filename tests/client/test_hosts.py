@@ -31,7 +31,7 @@ def in_child():
         client.close()
         os._exit(7 if "forked" in str(error) else 8)
 
-client = BufferClient(sys.argv[1], device="cpu", start="beginning", batch_size=600, shared_memory=False)
+client = BufferClient(sys.argv[1], device="cpu", batch_size=600, shared_memory=False)
 print(in_child())
 for number in range(50):
     assert client.next_batch().sequence.tolist() == list(range(600 * number, 600 * (number + 1)))
@@ -95,7 +95,7 @@ def test_a_batch_that_was_interrupted_is_offered_again(endless, connect, monkeyp
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    client = connect(endless.address, start="beginning")
+    client = connect(endless.address)
     found = batches(client, 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(step, interrupt)
@@ -116,7 +116,7 @@ def test_ctrl_c_while_the_reader_starts_leaves_no_thread_behind(endless, connect
             start(thread)
         raise KeyboardInterrupt
 
-    closed, resumed = (connect(endless.address, start="beginning") for _ in range(2))
+    closed, resumed = (connect(endless.address) for _ in range(2))
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", interrupted_start)
         for client in (closed, resumed):
@@ -162,4 +162,4 @@ def test_ranks_that_would_repeat_rows_are_refused(endless, connect, monkeypatch)
     with pytest.raises(RequestError, match="give rank too"):
         connect(endless.address, world_size=2)
     assert numbers(batches(connect(endless.address, rank=1, world_size=2), 1)) == list(range(8, 16))
-    assert numbers(batches(connect(endless.address, world_size=1, start="beginning"), 1)) == list(range(8))
+    assert numbers(batches(connect(endless.address, world_size=1), 1)) == list(range(8))

@@ -29,7 +29,7 @@ def test_expect_refuses_other_models_hooks_counts_and_orders_at_every_kind_of_re
 
 def test_normalize_can_be_set_between_batches_and_other_options_say_that_they_cannot(serve, connect, caplog):
     address = serve(normalize=[8, 0.5]).address
-    client, scaled = connect(address, start="beginning"), connect(address, start="beginning")
+    client, scaled = connect(address), connect(address)
     factors = torch.tensor([8, 0.5])[:, None]
     assert torch.equal(client.next(), scaled.next()) and client.info.normalized
 

@@ -21,7 +21,7 @@ AFTER_24_ROWS = {
 
 
 def test_format_1_is_written_and_read(endless, connect):
-    writer, reader = connect(endless.address, start="beginning"), connect(endless.address, batch_size=3)
+    writer, reader = connect(endless.address), connect(endless.address, batch_size=3)
     batches(writer, 3)
     reader.load_state_dict(AFTER_24_ROWS)
 
@@ -30,7 +30,7 @@ def test_format_1_is_written_and_read(endless, connect):
 
 
 def test_loading_a_state_discards_what_was_prefetched(endless, connect, tmp_path):
-    client = connect(endless.address, start="beginning")
+    client = connect(endless.address)
     torch.save(client.state_dict(), tmp_path / "unused.pt")
     batches(client, 10)
     client.load_state_dict(AFTER_24_ROWS)

@@ -93,7 +93,7 @@ def test_the_client_works_as_with_one_server_under_token_and_tls(on_cluster, exp
     server = on_cluster(*flags, environment={"ACTIVATION_TOKEN": TOKEN})
     address, access = f"localhost:{server.port}", {"tls": certificate, "token": TOKEN}
     ranks = [connect(address, batch_size=5, rank=rank, world_size=3, name=f"r{rank}", **access) for rank in range(3)]
-    client, validation = connect(address, start="beginning", **access), connect(address, split="validation", **access)
+    client, validation = connect(address, **access), connect(address, split="validation", **access)
 
     steps = list(zip(*(batches(rank, 2) for rank in ranks), strict=True))
     command = launch("status", address, "--json", "--tls", certificate, environment={"ACTIVATION_TOKEN": TOKEN})
@@ -151,7 +151,7 @@ def test_a_recording_holds_the_live_order_whatever_is_killed(
 
 def test_recording_while_serving(on_cluster, expected, connect, tmp_path):
     server = on_cluster("--record", tmp_path / "out", "--max-shard-bytes", 100 * ROW_BYTES)
-    first, late = connect(server.address), connect(server.address, start="beginning")
+    first, late = connect(server.address), connect(server.address)
 
     assert rows_of(batches(first)) == rows_of(batches(late)) == whole(expected)
     assert len(first.activations("abc").acts) == 4 and first.sequence(1).token_ids

@@ -184,19 +184,19 @@ def test_a_shard_refuses_messages_out_of_turn(spawn, requests, words):
 def test_a_live_trainer_joins_every_shard_at_one_place(sharded, connect, caplog):
     service, expected = sharded(LONG), in_order(*LONG)
     batches(connect(service.address, batch_size=100, name="first"), 40)
-    late = connect(service.address, batch_size=100)
+    late = connect(service.address, batch_size=100, start="live")
 
     found = numbers(batches(late, 5))
 
     missed = expected.index(found[0])
     assert missed > 2000 and found == expected[missed:][:500] and "missed the stream's first" in caplog.text
-    assert len(service.status().passes) == 3
+    assert len(service.status().passes) == 3 and late.skipped_rows == missed
 
 
 def test_a_trainer_that_skips_holds_nobody_back_and_counts_exactly(sharded, connect):
     service, expected = sharded(LONG, max_passes=1), in_order(*LONG)
     slow = connect(service.address, on_gap="skip", batch_size=7)
-    fast, found = connect(service.address, start="beginning", batch_size=100), batches(slow, 1)
+    fast, found = connect(service.address, batch_size=100), batches(slow, 1)
 
     for _ in range(3):
         batches(fast, 60)
@@ -211,7 +211,7 @@ def test_a_stalled_trainer_is_left_behind_and_continues_exactly(sharded, connect
     stalled = connect(service.address, name="stalled")
     found = batches(stalled, 2)
 
-    assert numbers(batches(connect(service.address, start="beginning", batch_size=100), 80)) == expected[:8000]
+    assert numbers(batches(connect(service.address, batch_size=100), 80)) == expected[:8000]
     assert numbers(found + batches(stalled, 98)) == expected[:800]
 
 

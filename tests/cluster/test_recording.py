@@ -100,7 +100,7 @@ def test_trainers_that_need_only_the_disk_go_on_while_a_shard_is_down(
     rest = background(batches, leader)
     eventually(lambda: any(line.waiting for line in status(address).trainers))
 
-    assert rows_of(batches(connect(address, start="beginning"), 30)) == shards.expected[:210] and not rest.done()
+    assert rows_of(batches(connect(address), 30)) == shards.expected[:210] and not rest.done()
     shards.restart(1)
     assert rows_of(found + rest.result(90)) == shards.expected[: len(shards.expected) // 7 * 7]
     assert len(leader.activations("abc").acts) == 4 and leader.sequence(1).token_ids

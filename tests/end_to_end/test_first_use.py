@@ -71,7 +71,7 @@ def test_options_change_the_form_of_the_rows_and_not_the_rows(serve, pair):
     address = serve().address
 
     def first(**options):
-        with BufferClient(address, start="beginning", device="cpu", **options) as client:
+        with BufferClient(address, device="cpu", **options) as client:
             return client.next(), client.info
 
     (sent, _), (default, info), (raw, raw_info) = first(dtype=torch.bfloat16), first(), first(normalize=False)
@@ -130,7 +130,7 @@ def test_the_stock_stub_reads_a_batch_past_grpcs_default_message_limit(serve):
     ]
     with grpc.insecure_channel(address) as channel:
         responses = list(ActivationServiceStub(channel).Stream(iter(requests)))
-    with BufferClient(address, batch_size=40_000, dtype=torch.bfloat16, device="cpu", start="beginning") as client:
+    with BufferClient(address, batch_size=40_000, dtype=torch.bfloat16, device="cpu") as client:
         expected = client.next().view(torch.uint8).numpy().tobytes()
 
     assert len(expected) > 4 << 20

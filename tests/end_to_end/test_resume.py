@@ -19,7 +19,7 @@ def test_a_trainer_reads_the_unbroken_stream_through_two_kills(serve, connect, s
     (tmp_path / "text.jsonl").write_text("".join(f'{{"text": "number {n} squared is {n * n}"}}\n' for n in range(20)))
     changes = {"data": [str(tmp_path / "text.jsonl")], "epochs": 2}
     server = serve(**changes)
-    port, unbroken, client = server.port, connect(server.address), connect(server.address, start="beginning")
+    port, unbroken, client = server.port, connect(server.address), connect(server.address)
     expected, found = batches(unbroken), []
     for _ in range(2):
         found += batches(client, 3)

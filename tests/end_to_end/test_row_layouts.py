@@ -33,13 +33,13 @@ def check(batch, sites=(0, 1, 2), shards=1, scale=1):
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_each_site_arrives_at_its_own_width(address, connect, shared_memory):
-    options = {"start": "beginning", "shared_memory": shared_memory, "batch_size": 30}
+    options = {"shared_memory": shared_memory, "batch_size": 30}
     check(connect(address, **options).next_batch())
     check(connect(address, sites=[1, 2], normalize=False, **options).next_batch(), (1, 2), scale=2)
 
 
 def test_what_needs_one_width_says_what_to_use_and_loses_no_row(address, connect):
-    client = connect(address, start="beginning")
+    client = connect(address)
     for needs_one_width in (client.next, lambda: client.info.d_model, lambda: client.next_batch().acts):
         with pytest.raises(RequestError, match=r"differ in width \(4, 2, 4\).*site_acts.*sites="):
             needs_one_width()

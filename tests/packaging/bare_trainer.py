@@ -14,7 +14,7 @@ from activation_client.v1.activations_pb2_grpc import ActivationServiceStub
 
 def read(address, shared_memory):
     # In bfloat16 a batch is 5 MB, which is several chunks and past gRPC's default limit for one message.
-    options = {"batch_size": 40_000, "device": "cpu", "start": "beginning", "timeout": 60}
+    options = {"batch_size": 40_000, "device": "cpu", "timeout": 60}
     with BufferClient(address, shared_memory=shared_memory, **options) as client:
         batch = client.next_batch()
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:

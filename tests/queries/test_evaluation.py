@@ -100,10 +100,10 @@ def unpadded(blocks, field):
 
 
 def test_sequences_come_in_order_with_the_streams_rows_labels_and_mask(address, connect):
-    client = connect(address, start="beginning", batch_size=1)
+    client = connect(address, batch_size=1)
     blocks = list(client.sequences(batch_size=7))
     fields = {name.lstrip("_"): torch.cat([vars(block)[name] for block in blocks]) for name in vars(blocks[0])}
-    stream = batches(connect(address, start="beginning", batch_size=64), 20)
+    stream = batches(connect(address, batch_size=64), 20)
 
     assert fields["sequence"].tolist() == list(range(len(fields["sequence"]))) and fields["acts"].shape[1:] == (
         48,
@@ -210,7 +210,7 @@ def test_a_wrong_reconstruction_or_option_is_named(address, connect, function, o
 
 def test_evaluating_moves_no_row_and_is_not_taken_for_a_stall(address, connect, background, config):
     """The one pass's window is full, so the other trainer waits for the one that evaluates."""
-    evaluating, other = (connect(address, start="beginning", name=name) for name in ("evaluating", "other"))
+    evaluating, other = (connect(address, name=name) for name in ("evaluating", "other"))
     found, seen = batches(evaluating, 1), []
     reading = background(batches, other)
 
@@ -228,7 +228,7 @@ def test_evaluating_moves_no_row_and_is_not_taken_for_a_stall(address, connect, 
 
 
 def test_evaluation_changes_neither_the_stream_nor_its_fingerprint_and_is_asked_for(serve, connect, config, address):
-    plain, whole = connect(serve(**config | {"evaluation": False}).address), connect(address, start="beginning")
+    plain, whole = connect(serve(**config | {"evaluation": False}).address), connect(address)
 
     assert plain.info.fingerprint == whole.info.fingerprint and rows_of(batches(plain, 9)) == rows_of(batches(whole, 9))
     assert len(list(plain.sequences(4))) == 1

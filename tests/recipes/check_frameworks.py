@@ -71,7 +71,7 @@ def test_ranks_that_would_all_read_the_same_rows_are_refused(address, tmp_path):
 
 
 def test_a_loader_that_joins_batches_is_one_loop(address, whole, connect):
-    dataset = run_code("recipes.md", "PyTorch DataLoader")["Batches"](connect(address, start="beginning"))
+    dataset = run_code("recipes.md", "PyTorch DataLoader")["Batches"](connect(address))
     loader = prepare_data_loader(torch.utils.data.DataLoader(dataset, batch_size=4))
 
     assert torch.equal(torch.cat(list(loader)).flatten(0, 1), whole)
@@ -108,7 +108,7 @@ def test_a_state_that_is_loaded_after_lightning_has_read_a_batch_is_an_error(add
 
 def test_accelerates_stateful_loader_saves_in_time_and_is_not_refused(address, whole, connect):
     def stateful_loader():
-        client = connect(address, start="beginning")
+        client = connect(address)
         loader = run_code("recipes.md", "PyTorch DataLoader")["loader_for"](client)
         loader.dataset.state_dict, loader.dataset.load_state_dict = client.state_dict, client.load_state_dict
         return prepare_data_loader(loader, use_stateful_dataloader=True)
@@ -122,7 +122,7 @@ def test_accelerates_stateful_loader_saves_in_time_and_is_not_refused(address, w
 
 @pytest.mark.parametrize("dispatch", [True, False])
 def test_accelerates_loader_is_refused_only_where_it_would_lose_a_batch(address, whole, connect, dispatch):
-    client = connect(address, start="beginning")
+    client = connect(address)
     loader = run_code("recipes.md", "PyTorch DataLoader")["loader_for"](client)
     loader = prepare_data_loader(loader, torch.device("cpu"), put_on_device=True, dispatch_batches=dispatch)
     start = client.state_dict()

@@ -77,7 +77,7 @@ def prepared_loader(address, model):
 
 def without_ranks(address, model):
     torch.distributed.init_process_group("gloo")
-    model(BufferClient(address, start="beginning").next())
+    model(BufferClient(address).next())
 
 
 CASES = {

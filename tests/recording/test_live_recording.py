@@ -33,7 +33,7 @@ def test_late_and_lagging_trainers_are_fed_with_no_second_harvest(follow, launch
     server = follow()
     clients, found = [], []
     for head_start in (40, 27, 14, 1):  # Each falls far out of the others' windows.
-        clients.append(BufferClient(server.address, start="beginning", timeout=60))
+        clients.append(BufferClient(server.address, timeout=60))
         found.append(batches(clients[-1], head_start))
     for client, its_batches in zip(clients[::-1], found[::-1], strict=True):
         its_batches += batches(client)

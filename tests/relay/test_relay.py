@@ -136,7 +136,7 @@ def test_either_end_may_be_killed_and_another_stream_is_an_error(
     server = numbered(port=port, gate=gate, exits_while_loading=True)
     monkeypatch.setattr("activation_client.core.reminder.FIRST_SECONDS", 0.0)
     monkeypatch.setattr("activation_client.core.reminder.EVERY_SECONDS", 0.0)
-    failing = background(connect(second.address, start="beginning").next)
+    failing = background(connect(second.address).next)
     eventually(lambda: "loading the weights" in caplog.text)
     gate.touch()
     with pytest.raises(ServerError, match=f"the upstream {upstream}: .*a library gave up"):
@@ -153,7 +153,7 @@ def test_a_new_trainer_gets_no_old_window_once_the_upstream_has_another_config(s
     base = {"validation_rows": 16, "epochs": 2, "window_bytes": "1MiB"}
     server = serve(**base).ready()
     port, address = server.port, relay(server.address).ready().address
-    two_epochs = rows_of(batches(connect(address, start="beginning")))
+    two_epochs = rows_of(batches(connect(address)))
 
     for change in ({"seed": 1}, {"hook_point": "blocks.1.hook_resid_pre"}, {"epochs": 1}):
         server.kill()
@@ -166,7 +166,7 @@ def test_a_new_trainer_gets_no_old_window_once_the_upstream_has_another_config(s
 
     server.kill()
     serve(port=port, **base | {"epochs": 3})
-    client = connect(address, start="beginning")
+    client = connect(address)
     found = rows_of(batches(client))
     assert client.info.config["epochs"] == 3 and 2 * len(found) == 3 * len(two_epochs)
     assert found[: len(two_epochs)] == two_epochs
@@ -245,7 +245,7 @@ def test_a_replay_is_passed_on_with_its_reshuffles_by_a_relay_that_imports_no_mo
             client = resumed(connect(address, batch_size=1), states[late - 1])
             assert rows_of(batches(client)) == expected[late:]
             assert client.state_dict() == states[-1]
-            assert rows_of(batches(connect(address, batch_size=1, start="beginning"))) == expected
+            assert rows_of(batches(connect(address, batch_size=1))) == expected
             held_out = [batches(connect(each, split="validation", batch_size=1)) for each in (address, replay.address)]
             assert rows_of(held_out[0]) == rows_of(held_out[1]) != []
             foreign = states[late]["position"] | {"page": states[late]["position"]["page"] ^ 1 << 30}

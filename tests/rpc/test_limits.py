@@ -65,7 +65,7 @@ def refusal_of(channel, *requests):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_stream_gets_a_clear_status_and_disturbs_nobody(endless, connect, requests, code, words):
-    bystander = connect(endless.address, start="beginning")
+    bystander = connect(endless.address)
     found = batches(bystander, 1)
     with channel_to(endless.address) as channel:
         refusal = refusal_of(channel, *requests)

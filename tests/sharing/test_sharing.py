@@ -28,7 +28,7 @@ def test_64_trainers_with_different_batch_sizes_see_the_whole_stream_for_one_har
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_sites_are_picked_and_ordered(numbered, connect, shared_memory):
     address = numbered(n_sites=3, factor=4.0).address
-    options = {"start": "beginning", "shared_memory": shared_memory, "batch_size": 30}
+    options = {"shared_memory": shared_memory, "batch_size": 30}
     picked, single = connect(address, sites=[2, 0], **options), connect(address, sites=1, normalize=False, **options)
 
     assert torch.equal(picked.next(), values(range(30), [2, 0]).float())
@@ -47,7 +47,7 @@ def test_only_the_requested_sites_and_rows_cross_the_wire(numbered, connect):
 
 
 def test_max_rows_counts_whole_batches_across_a_loaded_state(endless, connect):
-    first, second = (connect(endless.address, start="beginning", max_rows=45) for _ in range(2))
+    first, second = (connect(endless.address, max_rows=45) for _ in range(2))
     found = batches(first, 2)
     second.load_state_dict(first.state_dict())
 
@@ -67,22 +67,26 @@ def test_the_last_partial_batch_is_left_out_and_counted(numbered, connect):
         connect(address, batch_size=46).next()
 
 
-def test_a_live_trainer_joins_at_the_oldest_row_and_another_starts_at_the_beginning(numbered, connect, caplog):
+def test_a_late_trainer_gets_the_first_row_and_a_live_one_counts_what_it_missed(numbered, connect, caplog):
     address = numbered(window_rows=400).address
     batches(connect(address, batch_size=100), 10)
     # It has prefetched 8 batches, and the pass is half a window ahead of that.
     eventually(lambda: status(address).passes[0].end_row == 1800 + 200)
 
-    assert numbers(batches(connect(address), 2)) == list(range(1600, 1616))
-    assert "missed the stream's first 1,600 rows" in caplog.text
-    assert numbers(batches(connect(address, start="beginning"), 2)) == list(range(16))
+    live, resumed, late = connect(address, start="live", name="live"), connect(address, start="live"), connect(address)
+    assert numbers(batches(live, 2)) == list(range(1600, 1616))
+    resumed.load_state_dict(json.loads(json.dumps(live.state_dict())))
+
+    assert "missed the stream's first 1,600 rows" in caplog.text and trainer(address, "live").skipped_rows == 1600
+    assert numbers(batches(resumed, 1)) == list(range(1616, 1624)) and live.skipped_rows == resumed.skipped_rows == 1600
+    assert numbers(batches(late, 2)) == list(range(16)) and late.skipped_rows == 0
 
 
 def test_a_trainer_that_skips_holds_nobody_back_and_counts_every_row_it_missed(numbered, connect):
     address = numbered().address
     skipper, rows = connect(address, on_gap="skip"), []
     rows += numbers(batches(skipper, 1))
-    assert numbers(batches(connect(address, start="beginning", batch_size=100), 30)) == list(range(3000))
+    assert numbers(batches(connect(address, batch_size=100), 30)) == list(range(3000))
     rows += numbers(batches(skipper, 20))
 
     assert rows == sorted(set(rows)) and rows[-1] > 3000 - 2 * 400

@@ -49,7 +49,7 @@ def looping(connect, background):
     trainers = []
 
     def looping(address, **options):
-        options = {"start": "beginning", "batch_size": 100, "timeout": 10} | options
+        options = {"batch_size": 100, "timeout": 10} | options
         trainers.append(Looping(connect(address, **options), background))
         return trainers[-1]
 
@@ -111,7 +111,7 @@ def test_the_log_says_once_that_a_late_trainer_slows_the_others_and_names_the_re
 def test_a_wait_for_a_pass_is_progress_and_is_explained_everywhere(numbered, connect, looping, background, caplog):
     server = numbered(max_passes=1, step_rows=100, step_seconds=0.05)
     looping(server.address).goes_on(1000)
-    waiting = background(batches, connect(server.address, name="late", start="beginning", timeout=1), 1)
+    waiting = background(batches, connect(server.address, name="late", timeout=1), 1)
     reason = "all passes are in use (max_passes allows 1), so trainers take turns, and 0 are ahead of this one"
     eventually(lambda: reason in caplog.text and reason in server.stderr)
 
@@ -124,7 +124,7 @@ def test_a_wait_for_a_pass_ends_if_the_harvest_hangs(numbered, connect, backgrou
     eventually(lambda: status(address).harvested_rows == 3000)
 
     with pytest.raises(StreamTimeoutError, match="take turns"):
-        connect(address, start="beginning", timeout=1).next()
+        connect(address, timeout=1).next()
 
 
 def test_a_client_that_was_left_open_does_not_hold_a_new_one(numbered, connect):
@@ -139,7 +139,7 @@ def test_a_client_that_was_left_open_does_not_hold_a_new_one(numbered, connect):
 def test_a_second_sweep_that_starts_at_the_beginning_gets_the_first_ones_rows(numbered, connect, background):
     address = numbered(min_trainers=3).address
     for _ in range(2):
-        clients = [connect(address, start="beginning", batch_size=100, max_rows=3000) for _ in range(3)]
+        clients = [connect(address, batch_size=100, max_rows=3000) for _ in range(3)]
         reading = [background(batches, client) for client in clients]
 
         assert [numbers(each.result()) for each in reading] == [list(range(3000))] * 3
@@ -154,7 +154,7 @@ def test_by_default_trainers_of_any_speed_have_passes_of_their_own(serve, launch
         server = launch("serve", "--replay", out, "--port", 0, *flags)
     else:
         server = serve(*flags, *[mode, tmp_path / "out", "--max-shard-bytes", 4096] * (mode != "live"), buffer_mult=2)
-    clients = [connect(server.address, start="beginning", batch_size=2) for _ in range(4)]
+    clients = [connect(server.address, batch_size=2) for _ in range(4)]
     found = [batches(client, 1) for client in clients]
     for number, client in enumerate(clients):
         found[number] += batches(client, 60 * number + 1)

@@ -52,7 +52,7 @@ def test_gemma_sized_batches_arrive_whole(numbered, connect, shared_memory):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_memory_is_reused_only_when_no_view_of_a_batch_is_left(endless, connect, dtype):
-    client, kept, addresses = connect(endless.address, start="beginning", dtype=dtype), [], set()
+    client, kept, addresses = connect(endless.address, dtype=dtype), [], set()
     for number in range(60):
         acts = client.next().neg_()
         addresses.add(acts.data_ptr())

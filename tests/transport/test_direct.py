@@ -50,7 +50,7 @@ def server(tmp_path_factory):
 @pytest.fixture
 def remote(server, connect):
     """Makes a client of `server` that has no ring."""
-    return lambda **options: connect(server.address, start="beginning", shared_memory=False, **options)
+    return lambda **options: connect(server.address, shared_memory=False, **options)
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def answer_to(port, secret):
 @pytest.mark.parametrize("direct", [True, False])
 def test_payloads_leave_the_grpc_stream_unless_the_trainer_refuses(server, connect, direct):
     with Proxy(server.port) as proxy:
-        client = connect(proxy.address, name=str(direct), start="beginning", shared_memory=False, direct=direct)
+        client = connect(proxy.address, name=str(direct), shared_memory=False, direct=direct)
 
         assert numbers(batches(client, 40)) == list(range(40 * BATCH_SIZE))
         assert trainer(server.address, str(direct)).direct == direct
