@@ -1,5 +1,8 @@
 """The models' next-token losses with other activations spliced in, one site at a time."""
 
+import collections
+import hashlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,16 +16,46 @@ from activation_server.harvest.harvester import Harvester
 _LOGITS_AT_ONCE = 1 << 25
 LOGITS_BYTES = 4 * 4 * _LOGITS_AT_ONCE
 """The most that the reduction holds, whatever the vocabulary: four pieces in float32."""
+KEPT_LOSSES_BYTES = 16 << 20
+_ENTRY_BYTES = 256
 
 
 @dataclass(frozen=True)
 class Splice:
-    """What to put into one sequence."""
+    """The values to put into one sequence, in place of the model's own."""
 
     ids: np.ndarray
     served: np.ndarray
     values: list[torch.Tensor]
     """float32 [served positions, width] for each spliced site: not scaled, and centred if the stream is."""
+
+
+class AblatedLosses:
+    """The ablated losses of recent evaluations, which no reconstruction changes. The least recently used go first."""
+
+    def __init__(self) -> None:
+        self._losses: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def key(site: int, ids: np.ndarray, served: np.ndarray, scored: np.ndarray, ablation: torch.Tensor) -> bytes:
+        parts = np.array([site, *ids.shape]), ids, served, scored, ablation.numpy()
+        return hashlib.blake2b(b"".join(part.tobytes() for part in parts)).digest()
+
+    def get(self, key: bytes) -> np.ndarray | None:
+        with self._lock:
+            if key in self._losses:
+                self._losses.move_to_end(key)
+            return self._losses.get(key)
+
+    def keep(self, key: bytes, losses: np.ndarray) -> None:
+        with self._lock:
+            if key not in self._losses:
+                self._losses[key] = losses.copy()
+                self._bytes += losses.nbytes + _ENTRY_BYTES
+            while self._bytes > KEPT_LOSSES_BYTES:
+                self._bytes -= self._losses.popitem(last=False)[1].nbytes + _ENTRY_BYTES
 
 
 def score(
@@ -31,6 +64,7 @@ def score(
     sites: list[int],
     ablations: list[torch.Tensor],
     is_centred: bool,
+    kept: AblatedLosses,
     run: Callable[[Callable[[], Any]], Any],
 ) -> list[np.ndarray]:
     """float32 [sites, 4, scored positions] for each sequence: the clean, spliced and ablated loss, and the KL.
@@ -53,8 +87,13 @@ def score(
         if (model := harvester.plan.sites[site][0]) not in clean_by_model:
             clean_by_model = {model: final_states(site, None)}
         spliced = final_states(site, torch.cat([each.values[number] for each in splices]))
-        states = clean_by_model[model], spliced, final_states(site, ablation)
+        known = kept.get(key := kept.key(site, ids, served, scored, ablation))
+        states = clean_by_model[model], spliced, final_states(site, ablation) if known is None else None
         found.append(run(partial(_reduce, partial(harvester.logits, site), *states, targets)))
+        if known is None:
+            kept.keep(key, found[-1][2])
+        else:
+            found[-1][2] = known
     return np.split(np.stack(found), scored.sum(axis=1).cumsum()[:-1], axis=2)
 
 
@@ -71,7 +110,7 @@ def _reduce(
     logits: Callable[[torch.Tensor], torch.Tensor],
     clean: torch.Tensor,
     spliced: torch.Tensor,
-    ablated: torch.Tensor,
+    ablated: torch.Tensor | None,
     targets: torch.Tensor,
 ) -> np.ndarray:
     found = torch.zeros(4, len(targets), device=clean.device)
@@ -80,7 +119,8 @@ def _reduce(
     size = max(1, _LOGITS_AT_ONCE // logits(clean[:1]).shape[-1])
     for part in (slice(first, first + size) for first in range(0, len(targets), size)):
         wanted = targets[part, None].to(clean.device)
-        found[2, part] = -logits(ablated[part]).log_softmax(-1, torch.float32).gather(1, wanted)[:, 0]
+        if ablated is not None:
+            found[2, part] = -logits(ablated[part]).log_softmax(-1, torch.float32).gather(1, wanted)[:, 0]
         before, after = (logits(states[part]).log_softmax(-1, torch.float32) for states in (clean, spliced))
         found[0, part], found[1, part] = -before.gather(1, wanted)[:, 0], -after.gather(1, wanted)[:, 0]
         # Some models mask ids with -inf, whose difference is NaN and whose probability is 0.

@@ -12,7 +12,7 @@ import torch
 
 from activation_client.core.layout import FIRST_VALIDATION_ID, shard_of, to_bits
 from activation_server.errors import InputError
-from activation_server.harvest.losses import Splice, score
+from activation_server.harvest.losses import AblatedLosses, Splice, score
 from activation_server.harvest.scaling import FIT
 from activation_server.harvest.transfer import download
 from activation_server.stream.live import LiveStream, NotReadYet
@@ -37,6 +37,7 @@ class SequenceRunner:
     def __init__(self, live: LiveStream, shard: int) -> None:
         self._config, self._live, self._shard = live.config, live, shard
         self._layout = live.description.layout
+        self._ablated = AblatedLosses()
 
     def harvest(self, ids: list[int], run: RunOnModels) -> Iterator[Harvested]:
         """Those that exist, a forward batch at a time."""
@@ -80,7 +81,7 @@ class SequenceRunner:
         at_once = max(1, _SCORED_TOKENS_AT_ONCE // self._config.seq_len)
         for first in range(0, len(splices), at_once):
             part = splices[first : first + at_once]
-            yield from score(self._live.harvester, part, sites, ablations, self._config.center, run)
+            yield from score(self._live.harvester, part, sites, ablations, self._config.center, self._ablated, run)
 
     def _check_sites(self, sites: list[int]) -> None:
         if not self._config.evaluation:
