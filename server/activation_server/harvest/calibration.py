@@ -17,10 +17,12 @@ from activation_server.harvest.scaling import FIT, NON_FINITE, Scaler, site_norm
 from activation_server.harvest.transfer import upload
 from activation_server.tokens.sequences import Sequences, TokenSequence
 
+_COLUMNS_AT_ONCE = 256  # So that no temporary is as large as a forward batch.
+
 
 @dataclass(frozen=True)
 class Calibration:
-    """Of unscaled rows. Non-finite rows enter nothing, and outliers only the medians that define them."""
+    """Statistics of unscaled rows. Non-finite rows enter none, and outliers only the medians that define them."""
 
     mean_norms: list[float]
     norm_limits: list[float] | None
@@ -74,9 +76,10 @@ def calibrate(config: Config, harvester: Harvester, sequences: Sequences, report
             for batch in forward_batches(sequences, config.groups_at_once):
                 report(f"{purpose}, {done / n_rows:.0%}")
                 rows = kept_rows(harvester, batch)[: n_rows - done]
-                yield rows
                 done += len(rows)
                 bar.update(len(rows))
+                yield rows
+                del rows  # Here and below: no batch may outlive its turn, or it would be there beside the next.
                 if done == n_rows:
                     return
             bar.total = done
@@ -93,45 +96,70 @@ def estimate(
     """`sample(purpose)` gives the same float32 [rows, width] each time. With outliers it is read twice."""
     limits = None
     if outlier_ratio:
-        fit = _fit_rows(sample("estimating median norms"), layout, None, site_name)
-        norms = torch.cat([site_norms(layout, rows).cpu() for rows in fit])
-        limits = (norms.median(dim=0).values * outlier_ratio).tolist()
-
-    count = 0
-    for rows in _fit_rows(sample("estimating norms"), layout, limits, site_name):
-        if not count:
-            norm_sum = torch.zeros(len(layout.widths), dtype=torch.float64)
-            total, squares = torch.zeros(2, layout.width, dtype=torch.float64)
-            origin = rows[0].clone()  # Sums about a typical row keep their precision when the mean dwarfs the spread.
-            identical = list(itertools.combinations(range(len(layout.widths)), 2))
-        count += len(rows)
-        norm_sum += site_norms(layout, rows).sum(0).cpu()
-        total += (rows - origin).sum(0).cpu()
-        squares += (rows - origin).square().sum(0).cpu()
-        sites = layout.split(rows)
-        identical = [(a, b) for a, b in identical if torch.equal(sites[a], sites[b])]
-    mean, std = origin.cpu() + total / count, (squares / count - (total / count).square()).clamp(min=0).sqrt()
-    return Calibration(
-        mean_norms=(norm_sum / count).tolist(),
-        norm_limits=limits,
-        mean=[site.tolist() for site in layout.split(mean)],
-        std=[site.tolist() for site in layout.split(std)],
-        identical_sites=[list(pair) for pair in identical],
-    )
+        norms: list[torch.Tensor] = []
+        batches = sample("estimating median norms")
+        _visit(batches, layout, None, site_name, lambda rows, fit: norms.append(site_norms(layout, rows)[fit].cpu()))
+        limits = (torch.cat(norms).median(dim=0).values * outlier_ratio).tolist()
+    sums = _Sums(layout)
+    _visit(sample("estimating norms"), layout, limits, site_name, sums.add)
+    return sums.calibration(limits)
 
 
-def _fit_rows(
-    batches: Iterable[torch.Tensor], layout: RowLayout, limits: list[float] | None, site_name: Callable[[int], str]
-) -> Iterator[torch.Tensor]:
-    """Yields at least once, and never an empty tensor."""
+class _Sums:
+    """Running sums over the fit rows. They are about the first, so a mean that dwarfs the spread costs no digits."""
+
+    def __init__(self, layout: RowLayout) -> None:
+        self._layout, self._count = layout, 0
+        self._norms = torch.zeros(len(layout.widths), dtype=torch.float64)
+        self._total, self._squares = torch.zeros(2, layout.width, dtype=torch.float64)
+        self._identical = list(itertools.combinations(range(len(layout.widths)), 2))
+
+    def add(self, rows: torch.Tensor, fit: torch.Tensor) -> None:
+        if not self._count:
+            self._origin = rows[fit[0]].clone()
+            first = self._layout.split(self._origin.cpu())
+            self._identical = [(a, b) for a, b in self._identical if torch.equal(first[a], first[b])]
+        self._count += len(fit)
+        self._norms += site_norms(self._layout, rows)[fit].sum(0).cpu()
+        total, squares = [], []
+        for part, origin in zip(rows.split(_COLUMNS_AT_ONCE, 1), self._origin.split(_COLUMNS_AT_ONCE), strict=True):
+            centred = part.index_select(0, fit).sub_(origin)
+            total.append(centred.sum(0))
+            squares.append(centred.square_().sum(0))
+        self._total += torch.cat(total).cpu()
+        self._squares += torch.cat(squares).cpu()
+        sites = self._layout.split(rows)
+        self._identical = [(a, b) for a, b in self._identical if bool((sites[a] == sites[b]).all(1)[fit].all())]
+
+    def calibration(self, limits: list[float] | None) -> Calibration:
+        shift = self._total / self._count
+        mean, std = self._origin.cpu() + shift, (self._squares / self._count - shift.square()).clamp(min=0).sqrt()
+        return Calibration(
+            mean_norms=(self._norms / self._count).tolist(),
+            norm_limits=limits,
+            mean=[site.tolist() for site in self._layout.split(mean)],
+            std=[site.tolist() for site in self._layout.split(std)],
+            identical_sites=[list(pair) for pair in self._identical],
+        )
+
+
+def _visit(
+    batches: Iterable[torch.Tensor],
+    layout: RowLayout,
+    limits: list[float] | None,
+    site_name: Callable[[int], str],
+    visit: Callable[[torch.Tensor, torch.Tensor], None],
+) -> None:
+    """Calls `visit` with each batch that has fit rows, and their indices. Raises if there is no such batch."""
     any_fit, worst_mark = False, FIT
     for rows in batches:
         marks = Scaler(layout, [1.0] * len(layout.widths), limits, rows.device).marks(rows)
-        if len(fit := rows[marks == FIT]):
+        if len(fit := (marks == FIT).nonzero()[:, 0]):
             any_fit = True
-            yield fit
+            visit(rows, fit)
         elif len(rows):
             worst_mark = int(marks.mode().values)
+        del rows
     if not any_fit:
         if worst_mark >= NON_FINITE:
             raise non_finite_error(site_name(worst_mark - NON_FINITE))
