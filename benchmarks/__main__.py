@@ -7,7 +7,7 @@ import sys
 PARTS = {
     "harvest": "rows a second from the demo pair",
     "packing": "short sequences, packed, against full ones",
-    "ceiling": "the host's own work for each row, against release 0.1.0",
+    "ceiling": "the host's own work beside a GPU, at real sizes, against release 0.2.0",
     "sites": "hooks inside blocks, and an architecture with its own attention",
     "wire": "ready batches to trainers on this host",
     "sweeps": "the schedule against plain policies, in a simulation",

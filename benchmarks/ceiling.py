@@ -1,9 +1,10 @@
-"""The most rows a second that the host can take from a GPU: the whole harvest, with models that cost nothing.
+"""The host's work beside a GPU, at real sizes: from token rows in a file to a trainer on shared memory.
 
-Token rows come from a file, narrow rows go through the buffer into a window, and a cursor takes them. Today's code and
-the release's each run in a process of their own, `ceiling_server.py`, and take turns.
+The GPU's own work takes no time here, so the rates are the most that the host could take from one. Today's code and the
+release's each run in a process of their own, `ceiling_side.py`, and take turns.
 """
 
+import collections
 import contextlib
 import functools
 import json
@@ -19,14 +20,23 @@ from typing import Any
 import numpy as np
 import transformers
 
-from benchmarks.measure import line, take_turns, verdict
+from benchmarks.measure import Samples, line, take_turns, verdict
 
-RELEASE = "92aa616"
+RELEASE = "f55faf5"
 TODAY = Path(__file__).parents[1]
-SEQ_LENS = (1024, 128)
-BUFFER_MULT = 128
-TOKENS = 1 << 25  # Enough for two of the larger buffers and several rounds, in one epoch.
-D_MODEL, VOCAB_SIZE, BOS = 8, 256, 1
+SEQ_LEN, SEQUENCES = 1024, 1 << 16  # Enough for all the rounds, in one epoch.
+VOCAB_SIZE, PAD, BOS = 256, 0, 1
+
+_GEMMA = {"models": ["2304", "2304"], "hook_point": "blocks.0.hook_resid_pre", "model_batch_size": 4}
+_GPT2 = {"models": ["768"], "hook_point": "blocks.0.hook_resid_pre", "model_batch_size": 32}
+CASES: dict[str, dict[str, Any]] = {
+    "the Gemma pair": _GEMMA,
+    "the Gemma pair, packed": _GEMMA | {"packing": True},
+    "the Gemma pair, outlier_ratio": _GEMMA | {"outlier_ratio": 10},
+    "GPT-2, one site": _GPT2,
+    "GPT-2, twelve sites": _GPT2 | {"hook_point": "blocks.*.hook_resid_pre", "model_batch_size": 8},
+}
+"""A model is named by its width. Each `model_batch_size` is what "auto" gives on a GPU."""
 
 
 def released_tree(folder: Path) -> Path | None:
@@ -41,69 +51,82 @@ def released_tree(folder: Path) -> Path | None:
 
 
 def write_inputs(folder: Path) -> None:
-    sizes = {"hidden_size": D_MODEL, "intermediate_size": D_MODEL, "num_attention_heads": 1, "num_hidden_layers": 1}
-    architecture = transformers.LlamaConfig(vocab_size=VOCAB_SIZE, bos_token_id=BOS, **sizes)
-    transformers.LlamaForCausalLM(architecture).save_pretrained(folder / "model")
-    for seq_len in SEQ_LENS:
-        tokens = np.random.default_rng(0).integers(3, VOCAB_SIZE, (TOKENS // seq_len, seq_len), np.uint8)
-        tokens[:, 0] = BOS
-        np.save(folder / f"{seq_len}.npy", tokens)
+    """Models with real widths and next to nothing inside, full token rows, and rows of a quarter of that length."""
+    inside = {"intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8, "num_hidden_layers": 12}
+    for width in (2304, 768):
+        ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "bos_token_id": BOS}
+        architecture = transformers.LlamaConfig(hidden_size=width, **ids, **inside)
+        transformers.LlamaForCausalLM(architecture).save_pretrained(folder / str(width))
+    random = np.random.default_rng(0)
+    tokens = random.integers(3, VOCAB_SIZE, (SEQUENCES, SEQ_LEN), np.uint8)
+    tokens[:, 0] = BOS
+    np.save(folder / "full.npy", tokens)
+    tokens[np.arange(SEQ_LEN) >= random.integers(16, SEQ_LEN // 2, (SEQUENCES, 1))] = PAD
+    np.save(folder / "short.npy", tokens)
 
 
-def settings(folder: Path, seq_len: int, buffer_mult: int) -> dict[str, Any]:
-    return {
-        "models": [str(folder / "model")],
-        "hook_point": ["blocks.0.hook_resid_pre", "blocks.0.hook_resid_post"],
-        "data": [str(folder / f"{seq_len}.npy")],
-        "seq_len": seq_len,
-        "buffer_mult": buffer_mult,
-        "model_batch_size": 4,
-        "norm_batches": 1,
+def write_config(folder: Path, state_dir: Path, keys: dict[str, Any]) -> Path:
+    keys = {"packing": False, "norm_batches": 1, "window_bytes": "512MiB", "max_passes": 1, "device": "cpu"} | keys
+    keys |= {
+        "models": [str(folder / name) for name in keys["models"]],
+        "data": [str(folder / ("short.npy" if keys["packing"] else "full.npy"))],
         "epochs": "forever",
-        "device": "cpu",
-        "max_passes": 1,
+        "state_dir": str(state_dir),
     }
+    with tempfile.NamedTemporaryFile("w", suffix=".toml", dir=folder, delete=False) as file:
+        file.writelines(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+    return Path(file.name)
 
 
 @contextlib.contextmanager
-def serving(root: Path, state_dir: Path) -> Iterator[Callable[[dict[str, Any]], float]]:
-    """Gives a function from a config's keys to the rows a second of one more turn."""
+def side(root: Path) -> Iterator[Callable[[Path], list[float]]]:
+    """Gives a function from a config to one more turn's rows a second, and its launching thread's ms for a step."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(root / "client"), str(root / "server")])}
-    command = [sys.executable, "-m", "benchmarks.ceiling_server", str(root)]
+    command = [sys.executable, "-m", "benchmarks.ceiling_side", str(root)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=TODAY, env=environment, **pipes) as process:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, cwd=TODAY, env=environment, stderr=log, **pipes) as process,
+    ):
 
-        def turn(keys: dict[str, Any]) -> float:
+        def turn(config: Path) -> list[float]:
             assert process.stdin and process.stdout
-            print(json.dumps(keys | {"state_dir": str(state_dir)}), file=process.stdin, flush=True)
+            print(config, file=process.stdin, flush=True)
             if not (answer := process.stdout.readline()):
-                raise RuntimeError(f"The harvest of {root} has failed.")
-            return float(answer)
+                log.seek(0)
+                raise RuntimeError(f"The harvest of {root} has failed:\n{log.read()[-4000:]}")
+            return json.loads(answer)
 
-        try:
-            yield turn
-        finally:
-            process.kill()
+        yield turn
+
+
+def compare(case: str, turns: dict[str, Callable[[], list[float]]], rounds: int) -> Iterator[str]:
+    times: dict[str, list[float]] = collections.defaultdict(list)
+
+    def rate(name: str) -> float:
+        rows_per_second, milliseconds = turns[name]()
+        times[name].append(milliseconds)
+        return rows_per_second
+
+    rates = take_turns({name: functools.partial(rate, name) for name in turns}, rounds)
+    costs = {name: Samples(values[1:]) for name, values in times.items()}
+    yield case
+    for name in turns:
+        yield line(f"  {name}: the launching thread's CPU time for a step", costs[name], ".2f", "ms")
+        yield line(f"  {name}: to a trainer on shared memory", rates[name], ",.0f", "rows/s")
+    if RELEASE in turns:
+        yield verdict(f"  that thread's time against {RELEASE}", costs["today"] / costs[RELEASE], at_most=1 / 3)
+        yield verdict(f"  the rate against {RELEASE}", rates["today"] / rates[RELEASE], at_least=1)
 
 
 def run(rounds: int) -> list[str]:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        today = stack.enter_context(serving(TODAY, folder / "state"))
-        entrants = {"today": (today, BUFFER_MULT), "today, ten times the buffer": (today, 10 * BUFFER_MULT)}
-        if root := released_tree(folder):
-            entrants[RELEASE] = stack.enter_context(serving(root, root / "state")), BUFFER_MULT
+        roots = {"today": TODAY} | ({RELEASE: root} if (root := released_tree(folder)) else {})
+        sides = {name: stack.enter_context(side(root)) for name, root in roots.items()}
         write_inputs(folder)
         lines = [] if root else [f"Release {RELEASE} is not in this checkout's git history, so it is left out."]
-        for seq_len in SEQ_LENS:
-            contestants = {
-                name: functools.partial(turn, settings(folder, seq_len, buffer_mult))
-                for name, (turn, buffer_mult) in entrants.items()
-            }
-            rates, at = take_turns(contestants, rounds), f"seq_len {seq_len}"
-            lines += [line(f"{at}, {name}", rate, ",.0f", "rows/s") for name, rate in rates.items()]
-            if root:
-                lines.append(verdict(f"{at}, against {RELEASE}", rates["today"] / rates[RELEASE], at_least=3))
-            growth = rates["today"] / rates["today, ten times the buffer"]
-            lines.append(verdict(f"{at}, a row's cost at ten times the buffer", growth, at_most=1.3))
+        for case, keys in CASES.items():
+            configs = {name: write_config(folder, folder / name, keys) for name in sides}
+            lines += compare(case, {name: functools.partial(sides[name], configs[name]) for name in sides}, rounds)
     return lines

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import torch
 
+from activation_client.core.host_memory import HostMemory
 from activation_server.buffer.deal import Dealer, Geometry
 from activation_server.buffer.slots import Slots
 from activation_server.tokens.packing import Group
@@ -24,7 +25,10 @@ def run(rounds: int) -> list[str]:
     def peak_bytes(geometry: Geometry) -> int:
         gc.collect()
         before = peak = psutil.Process().memory_info().rss
-        dealer, slots = Dealer(geometry, 0, 0, 0), Slots(geometry.slots, SITES * D_MODEL, torch.device("cpu"))
+        dealer, slots = (
+            Dealer(geometry, 0, 0, 0),
+            Slots(geometry.slots, SITES * D_MODEL, torch.device("cpu"), HostMemory(0)),
+        )
         for first in range(0, 3 * geometry.span, AT_ONCE):
             groups = [Group([first + number], [sequence]) for number in range(AT_ONCE)]
             leaving = slots.exchange(dealer.deal(first, groups, SEQ_LEN, AT_ONCE)[0], fresh)()

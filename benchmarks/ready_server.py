@@ -52,7 +52,7 @@ class ReadyStream:
         for page in range(N_BATCHES + 1):
             labels = np.zeros(_STEP_ROWS, LABELS)
             labels["page"], labels["offset"] = page, np.arange(_STEP_ROWS)
-            yield Step("making rows", Rows(0, page * _STEP_ROWS, labels, acts))
+            yield Step("making rows", Rows(0, page * _STEP_ROWS, labels, acts.copy()))
 
     def validation(self) -> Generator[Rows, None, None]:
         yield from ()

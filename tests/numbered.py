@@ -135,7 +135,7 @@ class Numbered:
 
     def dropped(self):
         if self.counts_pieces:
-            return {"pieces": sum(type(thing) is Rows and thing.message is None for thing in gc.get_objects())}
+            return {"pieces": sum(type(thing) is Rows and thing.labels.base is not None for thing in gc.get_objects())}
         return {"outlier rows": 3}
 
     def open(self, report):

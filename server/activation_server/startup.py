@@ -60,7 +60,7 @@ def open_replay(url: str, config: Config, report: Report) -> Served:
     report("opening the recording")
     stream = ReplayStream(url, config.epochs, _given_batch_size(config))
     log.info("Replaying %s rows from %r, with epochs = %s", f"{stream.manifest.rows:,}", url, config.epochs)
-    return _served_from_disk(config, stream, stream.manifest.train[0].rows, stream.is_local)
+    return _served_from_disk(config, stream, stream.manifest.train[0].rows)
 
 
 def open_relay(upstream: Upstream, config: Config, report: Report) -> Served:
@@ -93,7 +93,7 @@ class Recorder:
         )
         models = Worker("models")
         stream = LiveRecording(self.stream, self.writer, models.submit)
-        served = _served_from_disk(self.config, stream, self.writer.rows_per_file, self.destination.is_local)
+        served = _served_from_disk(self.config, stream, self.writer.rows_per_file)
         return replace(served, prompter=self.prompter(), models_worker=models, upstream=self.upstream)
 
 
@@ -128,9 +128,9 @@ def _served_live(config: Config, stream: Stream, prompter: Prompter | None) -> S
     )
 
 
-def _served_from_disk(config: Config, stream: Stream, rows_per_file: int, is_local: bool) -> Served:
+def _served_from_disk(config: Config, stream: Stream, rows_per_file: int) -> Served:
     policy = replace(_policy(config, stream), reach_rows=rows_per_file, reads_recording=True)
-    held_rows = 0 if is_local else FILES_HELD * rows_per_file  # Local files are mapped.
+    held_rows = FILES_HELD * rows_per_file
     size = policy.window_bytes + held_rows * stream.description.layout.row_bytes
     return Served(stream, policy, pass_limit(config, size, MAX_TRAINERS), epochs=config.epochs)
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from activation_client.core.layout import RowLayout
+from activation_client.core.host_memory import HostMemory
+from activation_client.core.layout import RowLayout, from_bits
 from activation_server.buffer.deal import Move
 from activation_server.buffer.slots import Slots
 from activation_server.config.loading import validate
@@ -72,7 +73,7 @@ def test_auto_is_suggested_where_four_is_far_too_few(settings, caplog, device, k
 @pytest.mark.parametrize("limits", [None, [5.0, 5.0, math.inf]])
 def test_a_mark_names_the_first_site_that_is_not_finite_once_scaled(limits):
     scaler = Scaler(RowLayout((1, 1, 1)), [1.0, 1.0, 2.0**100], limits, torch.device("cpu"))
-    edge, outlier = 2.0**28 - 2.0**19, OUTLIER if limits else FIT
+    edge, outlier = 2.0**28 - 2.0**19, OUTLIER + 1 if limits else FIT
     rows = [[1, 1, 1], [1, 6, 1], [6, math.nan, math.inf], [-math.inf, 1, math.nan], [1, 1, edge], [1, 1, edge - 16]]
 
     marks = scaler.marks(torch.tensor(rows))
@@ -82,17 +83,24 @@ def test_a_mark_names_the_first_site_that_is_not_finite_once_scaled(limits):
     assert scaler.scale(torch.tensor(rows)).isfinite().all(dim=1).tolist() == (marks < NON_FINITE).tolist()
 
 
-@pytest.mark.parametrize("exchange", [Slots._exchange_on_host, Slots._exchange_on_device])
-def test_rows_leave_their_slots_before_new_ones_come_in(exchange):
-    slots = Slots(3, 2, torch.device("cpu"))
+def as_on_a_gpu(slots, move, fresh):
+    return slots._keep_fit(*slots._exchange_on_device(move, fresh))
+
+
+@pytest.mark.parametrize("exchange", [Slots._exchange_on_host, as_on_a_gpu])
+def test_rows_leave_their_slots_before_new_ones_come_in_and_unfit_ones_are_not_copied(exchange):
+    slots, kept = Slots(3, 2, torch.device("cpu"), HostMemory()), []
 
     def step(numbers, *indices):
-        marks = torch.tensor(numbers, dtype=torch.int32)
-        fresh = [torch.stack([marks, -marks], dim=1).bfloat16(), marks] if numbers else []
-        acts, marks = exchange(slots, Move(None, *(np.array(each, np.int64) for each in indices)), fresh)
-        assert acts.tolist() == [[mark, -mark] for mark in marks.tolist()]
+        """A negative number is an outlier."""
+        column = torch.tensor(numbers, dtype=torch.int32)
+        fresh = [torch.stack([column, 2 * column], dim=1).bfloat16(), (column < 0).int() * OUTLIER] if numbers else []
+        values, marks = exchange(slots, Move(None, *(np.array(each, np.int64) for each in indices)), fresh)
+        kept.append(values)
         return marks.tolist()
 
-    assert step([10, 11], [], [], [], [2, 1]) == []
-    assert step([12, 13], [2, 0], [1], [0], [0, 2]) == [10, 12]
-    assert step([], [1, 2], [], [], []) == [11, 13]
+    assert step([10, -11], [], [], [], [2, 1]) == []
+    assert step([12, 13], [2, 0], [1], [0], [0, 2]) == [FIT, FIT]
+    assert step([-14, 15, 16], [0, 1, 0], [0, 2], [0, 1], [0, 0, 1]) == [OUTLIER, OUTLIER, FIT]
+    assert step([], [1, 2], [], [], []) == [FIT, FIT]
+    assert [from_bits(rows).tolist() for rows in kept] == [[], [[10, 20], [12, 24]], [[15, 30]], [[16, 32], [13, 26]]]

@@ -3,13 +3,13 @@
 import json
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
 import torch
 
 from activation_client import BufferClient, ServerError, StateMismatchError
+from activation_client.core.recording_folder import Folder
 from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
 from activation_server.stream.rows import BEGINNING, Position, PositionError
@@ -22,7 +22,7 @@ from tests.recording.support import (
     record_stream,
     run_record,
 )
-from tests.streams import batches, places, read_rows, rows_of
+from tests.streams import acts_of, batches, places, read_rows, rows_of
 
 
 def resumed(address, state, count=None):
@@ -147,18 +147,42 @@ def test_a_shard_that_is_altered_after_the_first_epoch_is_not_served_in_the_seco
         read_rows(stream, after(labels, epochs, 464))
 
 
-@pytest.mark.parametrize("damage", [flip_bit, lambda path: path.write_bytes(b"")])
-def test_a_shard_that_is_damaged_while_it_is_being_served_is_served_no_further(recording, monkeypatch, damage):
-    monkeypatch.setattr("activation_server.recording.reader._STEP_BYTES", 10 * ROW_BYTES)
-    steps = (step.rows for step in ReplayStream(str(recording)).read(BEGINNING) if step.rows)
-    next(steps)
-    (recording / "train-000000.safetensors").touch()
+def zero(path):
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
 
-    assert next(steps).first_row == 10
-    time.sleep(0.02)  # Some file systems' clocks tick every 10 ms.
-    damage(recording / "train-000000.safetensors")
+
+def cut(path):
+    path.write_bytes(b"")
+
+
+@pytest.mark.parametrize("damage", [flip_bit, zero, cut])
+def test_a_file_that_is_damaged_while_it_is_being_served_spoils_no_row(recording, monkeypatch, damage):
+    monkeypatch.setattr("activation_server.recording.reader._STEP_BYTES", 10 * ROW_BYTES)
+    sound, stream = read_plainly(recording)["activations"].clone(), ReplayStream(str(recording), epochs=2)
+    found = []
+
     with pytest.raises(InputError, match=r"train-000000.* is (altered|cut short)"):
-        next(steps)
+        for rows in (step.rows for step in stream.read(BEGINNING) if step.rows):
+            found.append(rows)
+            if len(found) == 1:
+                damage(recording / "train-000000.safetensors")
+
+    assert torch.equal(acts_of(stream, found)[:464], sound)
+
+
+@pytest.mark.parametrize(("damage", "fault"), [(zero, "is altered"), (cut, "is cut short")])
+def test_a_file_that_is_damaged_in_the_middle_of_its_read_gives_no_row(recording, monkeypatch, damage, fault):
+    read_into = Folder._read_into
+
+    def read_and_damage(*arguments):
+        read_into(*arguments)
+        damage(recording / "train-000000.safetensors")
+
+    monkeypatch.setattr("activation_client.core.recording_format._BYTES_AT_ONCE", 4096)
+    monkeypatch.setattr(Folder, "_read_into", read_and_damage)
+    with pytest.raises(InputError, match=f"train-000000.* {fault}"):
+        next(step for step in ReplayStream(str(recording)).read(BEGINNING) if step.rows)
 
 
 def test_an_unfinished_or_cut_recording_is_refused_at_the_start(recording):

@@ -1,13 +1,15 @@
 """The live stream on tiny real models."""
 
+import logging
 import math
+import re
 
 import numpy as np
 import pytest
 import torch
 
 from activation_server.errors import InputError
-from activation_server.stream.rows import Position, PositionError
+from activation_server.stream.rows import BEGINNING, Position, PositionError
 from tests import tiny
 from tests.streams import hidden_states, places, read_rows, stream_of
 
@@ -187,3 +189,23 @@ def test_the_fingerprint_follows_what_decides_rows_and_nothing_else(settings, pa
         {"dtype": "bfloat16"},
     ]:
         assert fingerprint(**change) != usual, change
+
+
+def test_passes_over_the_same_rows_count_the_dropped_ones_once_and_name_them(
+    settings, pair, token_file, tmp_path, caplog
+):
+    counts = np.bincount(np.load(token_file)[:, 1:].ravel())
+    massive = np.argsort(-counts, kind="stable")[:2].tolist()
+    damaged = with_embedding(tmp_path / "damaged", lambda weight: weight.index_fill_(0, torch.tensor(massive), 50.0))
+    stream = stream_of(settings, models=[pair[0], damaged], hook_point=EMBEDDING, outlier_ratio=10, epochs=3)
+
+    with caplog.at_level(logging.INFO):
+        read_rows(stream, Position(1, 30, 2, 700), at_least=300)
+        read_rows(stream, at_least=200)
+        for start in (Position(0, 10, 3, 30), BEGINNING, Position(2, 5, 0, 1030)):
+            read_rows(stream, start)
+
+    assert stream.dropped()["outlier rows"] == 3 * counts[massive].sum()
+    texts = tiny.byte_tokenizer().batch_decode([[token] for token in massive])
+    [logged] = re.findall(r"outlier_ratio has dropped \d+ rows\. The commonest: (.*)", caplog.text)
+    assert all(f"of {text!r} at site 1 (" in logged for text in texts)

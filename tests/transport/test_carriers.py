@@ -85,12 +85,11 @@ def test_chunks_are_valid_messages_that_add_up_to_the_rows(spans, sites, chunk_b
     for number, (size, start) in enumerate(spans):
         rows = np.arange(size) + 10 * number
         picked = RowLayout((4, 4)).pick(to_bits(values(rows).flatten(1)), sites)
-        [whole] = sending.into_messages(Rows(0, 0, labels_of(rows), picked))
+        whole = Rows(0, 0, labels_of(rows), picked)
         pieces.append(whole[start % size :])
         expected += rows[start % size :].tolist()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wire, "MAX_CHUNK_BYTES", chunk_bytes)
-        patch.setattr(sending, "_WORTH_A_MESSAGE", 32)
         messages = list(sending.chunks(pieces))
 
     payloads = [pb.StreamResponse.FromString(message).chunk for message in messages]

@@ -1,13 +1,14 @@
 """Reads a recording's files, from a local folder or any fsspec URL. It returns nothing that it has not checked."""
 
-import contextlib
-import mmap
+import io
 import os
 import posixpath
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from activation_client.core.host_memory import HostMemory
 from activation_client.core.recording_format import (
     MANIFEST,
     Content,
@@ -21,7 +22,7 @@ from activation_client.core.recording_format import (
 
 
 class Folder:
-    """May be used from any thread. The stores' errors share no base class, hence the broad `except`s."""
+    """A recording's folder, for reading from any thread. Stores' errors share no base class, hence broad `except`s."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         self.url = os.fspath(url)
@@ -63,12 +64,12 @@ class Folder:
 
     def manifest(self) -> Manifest:
         try:
-            data = self._read(MANIFEST)
+            data = self.filesystem.cat_file(self.path(MANIFEST))
         except (FileNotFoundError, NotADirectoryError) as error:
             raise RecordingError(f"{self.url!r} is not a recording: it has no {MANIFEST}.") from error
         except Exception as error:
             raise self.failure("cannot be read", error) from error
-        return parse_manifest(data.tobytes(), repr(posixpath.join(self.url, MANIFEST)))
+        return parse_manifest(data, repr(posixpath.join(self.url, MANIFEST)))
 
     def finished_manifest(self) -> Manifest:
         manifest = self.manifest()
@@ -95,16 +96,21 @@ class Folder:
         for file in manifest.validation + manifest.train:
             self.check_size(file, sizes.get(file.name))
 
-    def load(self, file: FileEntry, manifest: Manifest, mapped: bool = False) -> Content:
-        """Its content, writable. `mapped` saves a local file's copy, but they change if the file does."""
+    def load(self, file: FileEntry, manifest: Manifest, memory: HostMemory | None = None) -> Content:
+        """The file's content, in memory of its own. The checksum is of that copy, so nothing can change it unseen."""
         try:
-            data = self._read(file.name, mapped)
+            with self._open(file.name) as source:
+                self.check_size(file, source.seek(0, os.SEEK_END))
+                source.seek(0)
+                data = (memory or HostMemory(0)).allocate(file.bytes).numpy()
+                found = checksum(data, partial(self._read_into, file, source))
+        except RecordingError:
+            raise
         except FileNotFoundError as error:
             raise self._damage(file, "is missing") from error
         except Exception as error:
             raise self.failure(f"has a file, {file.name}, that cannot be read", error) from error
-        self.check_size(file, len(data))
-        if (found := checksum(data)) != file.checksum:
+        if found != file.checksum:
             raise self._damage(file, f"is altered: its checksum is {found}, and should be {file.checksum}")
         try:
             return parse_file(data, file, manifest)
@@ -118,17 +124,14 @@ class Folder:
             return fsspec.filesystem("file"), self._source
         return fsspec.core.url_to_fs(self._source)
 
-    def _read(self, name: str, mapped: bool = False) -> np.ndarray:
-        if not self.is_local:
-            return np.frombuffer(self.filesystem.cat_file(self.path(name)), np.uint8).copy()
-        with open(self.path(name), "rb", buffering=0) as file:
-            if mapped:
-                with contextlib.suppress(OSError, ValueError):  # Empty files, and some mounts, cannot be mapped.
-                    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-            data, filled = np.empty(os.fstat(file.fileno()).st_size, np.uint8), 0
-            while count := file.readinto(data[filled:].data):
-                filled += count
-            return data[:filled]
+    def _open(self, name: str) -> io.FileIO | io.BytesIO:
+        return io.FileIO(self.path(name)) if self.is_local else io.BytesIO(self.filesystem.cat_file(self.path(name)))
+
+    def _read_into(self, file: FileEntry, source: io.FileIO | io.BytesIO, part: np.ndarray) -> None:
+        while len(part):
+            if not (count := source.readinto(part.data)):
+                raise self._damage(file, "is cut short: it shrank while it was being read")
+            part = part[count:]
 
     def _damage(self, file: FileEntry, fault: str) -> RecordingError:
         return RecordingError(f"File {file.name} of {self.url!r} {fault}.")

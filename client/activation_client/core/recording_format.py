@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ SEQUENCES = "sequences"
 """A tensor of UTF-8: a JSON list of the sequences that no earlier file of the split has."""
 
 _LINE_BYTES = 4096
-_LINES_AT_ONCE = 1024  # So that the second sum finds them in the CPU's cache.
+_BYTES_AT_ONCE = 128 * _LINE_BYTES  # So that the sums find them in the CPU's cache.
 
 
 class RecordingError(ActivationError):
@@ -85,19 +86,18 @@ def file_name(split: str, number: int) -> str:
     return f"{split}-{number:06}.safetensors"
 
 
-def checksum(data: np.ndarray) -> str:
-    """Of a uint8 array: a hash of its sums by line and by column.
+def checksum(data: np.ndarray, fill: Callable[[np.ndarray], None] = lambda part: None) -> str:
+    """Of a uint8 array: a hash of its sums by line and by column. `fill` may read each part just before it is summed.
 
     Hashing every byte, even with zlib's CRC, would cost a large share of replay's rate.
     """
-    whole = len(data) // _LINE_BYTES * _LINE_BYTES
-    step = _LINES_AT_ONCE * _LINE_BYTES
-    parts = [data[start : min(start + step, whole)] for start in range(0, whole, step)]
-    parts.append(np.pad(data[whole:], (0, -len(data) % _LINE_BYTES)))
     digest, columns = hashlib.sha256(), np.zeros(_LINE_BYTES // 8, "<u8")
-    for part in parts:
+    for start in range(0, len(data), _BYTES_AT_ONCE):
+        fill(part := data[start : start + _BYTES_AT_ONCE])
+        if missing := -len(part) % _LINE_BYTES:
+            part = np.pad(part, (0, missing))
         words = part.view("<u8").reshape(-1, len(columns))
-        digest.update(words.sum(axis=1).tobytes())
+        digest.update(np.einsum("ij->i", words).tobytes())  # Faster than `sum`.
         columns += words.sum(axis=0)
     digest.update(columns.tobytes())
     return digest.hexdigest()[:16]

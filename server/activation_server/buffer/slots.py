@@ -7,36 +7,63 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from activation_client.core.layout import BITS, ELEMENT, from_bits, to_bits
+from activation_client.core.host_memory import HostMemory
+from activation_client.core.layout import BITS, ELEMENT, to_bits
 from activation_server.buffer.deal import Move
+from activation_server.harvest.scaling import FIT
 from activation_server.harvest.transfer import download, upload
+
+SPARE_RUNS = 2
+"""How many steps' worth of memory is kept for reuse, once the windows have let go of it."""
+
+Leaving = Callable[[], tuple[np.ndarray, np.ndarray]]
+"""Waits for the rows that leave. Returns the values of the fit ones, in host memory of their own, and all the marks."""
 
 
 class Slots:
-    def __init__(self, n_slots: int, width: int, device: torch.device) -> None:
+    """One shuffle buffer's rows, and their marks. The host copies a row that leaves once, into `memory`."""
+
+    def __init__(self, n_slots: int, width: int, device: torch.device, memory: HostMemory) -> None:
         self.device = device
+        self._memory = memory
         self._acts = torch.empty(n_slots, width, dtype=ELEMENT, device=device)
         self._marks = torch.empty(n_slots, dtype=torch.int32, device=device)
 
-    def exchange(self, move: Move, fresh: tuple[torch.Tensor, torch.Tensor] | None) -> Callable[[], list[torch.Tensor]]:
-        """Takes a forward batch's activations and marks. The result gives those that leave, on the host.
+    def exchange(self, move: Move, fresh: tuple[torch.Tensor, torch.Tensor] | None) -> Leaving:
+        """Takes a forward batch's activations and marks. It only launches kernels, and leaves the rest to its result.
 
-        Nothing waits for a GPU until the result is called. Results must be called in order.
+        The results must be called in order, and may be called on another thread.
         """
         if self.device.type == "cpu":
             arrived = download(*fresh) if fresh else list
             return lambda: self._exchange_on_host(move, arrived())
-        return download(*self._exchange_on_device(move, [part.to(self.device) for part in fresh or ()]))
+        left = download(*self._exchange_on_device(move, [part.to(self.device) for part in fresh or ()]))
+        return lambda: self._keep_fit(*left())
 
-    def _exchange_on_host(self, move: Move, fresh: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _keep_fit(self, acts: torch.Tensor, marks: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """Copies out of pinned memory, which is scarce, and which PyTorch rounds up to a power of two."""
+        rows, own_marks = _as_items(acts, marks)
+        return self._gather(rows, np.flatnonzero(own_marks == FIT))[0], own_marks
+
+    def _exchange_on_host(self, move: Move, fresh: list[torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
         """NumPy copies a row at a time, where torch would copy an element at a time."""
-        stores = self._host_arrays
-        acts, marks = leaving = [store.take(move.from_slots) for store in stores]
-        if fresh:
-            for store, incoming, outgoing in zip(stores, _as_items(*fresh), leaving, strict=True):
-                outgoing.put(move.direct_to, incoming.take(move.direct_from))
-                store.put(move.to_slots, incoming)
-        return [from_bits(acts.view(BITS).reshape(-1, self._acts.shape[1])), torch.from_numpy(marks)]
+        held_rows, held_marks = self._host_arrays
+        fresh_rows, fresh_marks = _as_items(*fresh) if fresh else (held_rows[:0], held_marks[:0])
+        marks = held_marks.take(move.from_slots)
+        marks[move.direct_to] = fresh_marks[move.direct_from]
+        is_fit = marks == FIT
+        values, rows = self._gather(held_rows, move.from_slots[is_fit])
+        direct = is_fit[move.direct_to]
+        rows.put(is_fit.cumsum()[move.direct_to[direct]] - 1, fresh_rows.take(move.direct_from[direct]))
+        held_rows.put(move.to_slots, fresh_rows)
+        held_marks.put(move.to_slots, fresh_marks)
+        return values, marks
+
+    def _gather(self, rows: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A copy of some rows, as BITS [rows, width] and with each row as one item."""
+        data = self._memory.allocate(len(indices) * rows.itemsize).numpy() if len(indices) else np.zeros(0, np.uint8)
+        rows.take(indices, out=data.view(rows.dtype), mode="clip")  # The default mode would copy them twice.
+        return data.view(BITS).reshape(-1, self._acts.shape[1]), data.view(rows.dtype)
 
     @functools.cached_property
     def _host_arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -60,14 +87,14 @@ def _as_items(acts: torch.Tensor, marks: torch.Tensor) -> tuple[np.ndarray, np.n
 
 
 class BufferPool:
-    """Lends a buffer to each pass.
+    """The shuffle buffers, of which each pass borrows one.
 
     The planned buffers are all made at once: a pass that starts hours later must not be the one to find that the GPU
     is full. Any further buffer is in host memory, and lasts only as long as its pass.
     """
 
     def __init__(self, planned: int, n_slots: int, width: int, device: torch.device) -> None:
-        self._make = functools.partial(Slots, n_slots, width)
+        self._make = functools.partial(Slots, n_slots, width, memory=HostMemory(SPARE_RUNS))
         self._spare = [self._make(device) for _ in range(planned)]
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from activation_client.core.host_memory import HostMemory
 from activation_client.core.recording_folder import Folder
 from activation_client.core.recording_format import MANIFEST, Content, FileEntry, Manifest
 from activation_server.errors import InputError
@@ -22,14 +23,16 @@ T = TypeVar("T")
 
 
 class RemoteFolder(Folder):
+    """A `Folder` whose reads wait out the outages of a remote store."""
+
     def sizes(self) -> dict[str, int]:
         return self.retry(super().sizes)
 
     def manifest(self) -> Manifest:
         return self.retry(super().manifest)
 
-    def load(self, file: FileEntry, manifest: Manifest, mapped: bool = False) -> Content:
-        return self.retry(partial(super().load, file, manifest, mapped))
+    def load(self, file: FileEntry, manifest: Manifest, memory: HostMemory | None = None) -> Content:
+        return self.retry(partial(super().load, file, manifest, memory))
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """`attempt` must be safe to repeat after it has half or wholly succeeded."""
@@ -45,7 +48,7 @@ _OBJECT_STORES = {"s3", "gs", "abfs"}  # An object appears whole or not at all, 
 
 
 class Destination(RemoteFolder):
-    """Holds a local folder's lock until it is closed."""
+    """The folder that a recording is written to. It holds a local folder's lock until it is closed."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         super().__init__(url)

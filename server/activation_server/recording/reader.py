@@ -4,29 +4,32 @@ import bisect
 import functools
 import itertools
 import json
-import os
-import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent.futures import Future
 
+from activation_client.core.host_memory import HostMemory
 from activation_client.core.recording_folder import Folder
 from activation_client.core.recording_format import Content, FileEntry, Manifest, RecordingError
 from activation_server.errors import InputError
 from activation_server.stream.interface import Step, Trace
 from activation_server.stream.rows import BEGINNING, Position, PositionError, Rows
+from activation_server.worker import Worker
 
 _STEP_BYTES = 16 << 20
 _CACHED_FILES = 16
+SPARE_FILES = 1
+"""How many files' worth of memory is kept for reuse."""
 
 
 class FileReader:
-    """One split's files. It may be used from any thread."""
+    """The reader of one split's files. It may be used from any thread."""
 
     def __init__(self, folder: Folder, manifest: Manifest, files: list[FileEntry]) -> None:
         self.files = files
         self._step_rows = max(1, _STEP_BYTES // manifest.layout.row_bytes)
         self._folder = folder
         self._manifest = manifest
+        self._memory = HostMemory(SPARE_FILES)
         self._sequences_in = functools.lru_cache(_CACHED_FILES)(self._read_sequences)
         rows = itertools.accumulate(file.rows for file in files)
         self._bounds = [BEGINNING, *(Position(*file.end, row) for file, row in zip(files, rows, strict=True))]
@@ -49,90 +52,51 @@ class FileReader:
         return self._sequences_in(number)[sequence]
 
     def load(self, number: int) -> Rows:
-        """A whole file, in memory of its own."""
-        return self._loader(number, mapped=False)()
+        """A whole file, checked."""
+        return self._load(self.files[number], self._bounds[number].row)
 
-    def prefetch(self, number: int) -> Future["Held"]:
+    def prefetch(self, number: int) -> Future[Rows]:
         """On a daemon thread, so that a store that does not answer cannot keep the process up."""
-        future: Future[Held] = Future()
-        future.set_running_or_notify_cancel()  # A waiter that gives up must not cancel it under the thread.
-        load = self._loader(number, mapped=True)
-        path = self._folder.path(self.files[number].name) if self._folder.is_local else None
-
-        def work() -> None:
-            try:
-                future.set_result(Held(load, path))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=work, name="replay", daemon=True).start()
+        future = (thread := Worker("replay")).submit(self._load, self.files[number], self._bounds[number].row)
+        thread.close()
         return future
 
     def read(self, start: Position) -> Generator[Step, None, Position]:
-        """From `start` to wherever `end` is by then, which it returns. It holds two files.
+        """From `start` to wherever `end` is by then, which it returns. The next file is read meanwhile.
 
-        A step's activations may be a view of the file, so copy them at once.
+        The steps' rows are views of the file's one copy in memory, which is free again once no window has any of them.
         """
         if start > self.end:
             raise PositionError(f"The recording ends at row {self.end.row:,}, before that position.")
         position, ahead = start, None
         while position < self.end:
-            held = yield from arrival(ahead or self.prefetch(self._file_at(position)))
-            end, size = held.rows().end, len(held.rows())
-            ahead = self.prefetch(self._file_at(end)) if end < self.end else None
-            for first in range(size - len(held.rows().since(position)), size, self._step_rows):
-                rows = held.rows()[first : first + self._step_rows].numbered_from(position.row)
-                position = rows.end
-                yield Step("reading the recording", rows, buffer_fill=1.0)
+            file = yield from arrival(ahead or self.prefetch(self._file_at(position)))
+            ahead = self.prefetch(self._file_at(file.end)) if file.end < self.end else None
+            file = file.since(position).numbered_from(position.row)
+            for first in range(0, len(file), self._step_rows):
+                yield Step("reading the recording", file[first : first + self._step_rows], buffer_fill=1.0)
+            position = file.end
         return position
 
-    def _loader(self, number: int, mapped: bool) -> Callable[[], Rows]:
-        file, first_row = self.files[number], self._bounds[number].row
+    def _load(self, file: FileEntry, first_row: int) -> Rows:
+        labels, values, _ = self._content(file)
+        return Rows(file.end[0], first_row, labels, values)
 
-        def load() -> Rows:
-            labels, values, _ = self._content(file, mapped)
-            return Rows(file.end[0], first_row, labels, values)
-
-        return load
-
-    def _content(self, file: FileEntry, mapped: bool) -> Content:
+    def _content(self, file: FileEntry) -> Content:
         try:
-            return self._folder.load(file, self._manifest, mapped)
+            return self._folder.load(file, self._manifest, self._memory)
         except RecordingError as error:
             raise InputError(str(error)) from error
 
     def _read_sequences(self, number: int) -> dict[int, Trace]:
-        listed = json.loads(self._content(self.files[number], mapped=True).sequences.tobytes())
+        listed = json.loads(self._content(self.files[number]).sequences.tobytes())
         return {each["id"]: Trace(each["token_ids"], each["tokens"], each["text"], each["source"]) for each in listed}
 
     def _file_at(self, position: Position) -> int:
         return bisect.bisect_right(self._bounds, position) - 1
 
 
-class Held:
-    """A file that has been checked. A local one is mapped, because a copy would cost more than the check."""
-
-    def __init__(self, load: Callable[[], Rows], path: str | None) -> None:
-        self._load = load
-        self._path = path
-        self._stamp = self._stamp_now()
-        self._rows = load()
-
-    def rows(self) -> Rows:
-        """Ask again for each step: a trainer may pause for long, and a file that has changed is checked again."""
-        if (stamp := self._stamp_now()) != self._stamp:
-            self._rows, self._stamp = self._load(), stamp
-        return self._rows
-
-    def _stamp_now(self) -> tuple[int, int] | None:
-        try:
-            status = os.stat(self._path) if self._path else None
-        except OSError:
-            return None
-        return (status.st_size, status.st_ctime_ns) if status else None
-
-
-def arrival(future: Future[Held]) -> Generator[Step, None, Held]:
+def arrival(future: Future[Rows]) -> Generator[Step, None, Rows]:
     if not future.done():
         yield Step("waiting for a file of the recording", buffer_fill=1.0, waits_for=future)
     return future.result()

@@ -18,7 +18,7 @@ from activation_client.core.recording_format import RecordingError
 from activation_server.errors import InputError
 from activation_server.randomness import derive_key, permutation
 from activation_server.recording.destination import RemoteFolder
-from activation_server.recording.reader import FileReader, Held, arrival
+from activation_server.recording.reader import FileReader, arrival
 from activation_server.storage.digests import digest_json
 from activation_server.stream.interface import Description, Step, Trace
 from activation_server.stream.rows import FIRST_RESHUFFLED_PAGE, Position, PositionError, Rows
@@ -27,12 +27,12 @@ _VERSION = 1  # Raise it with any change to the order. States that were saved un
 _MIX = 4
 FILES_HELD = _MIX + 1
 """The most that one pass holds, counting the one that is on its way."""
-_STEP_BYTES = 4_000_000  # A step's rows are copied three times, which is cheap while they stay in the CPU's cache.
+_STEP_BYTES = 4_000_000  # A step's rows are copied twice, which is cheap while they stay in the CPU's cache.
 _PAGE_BITS, _TAG_BITS = 28, 24
 
 
 class Reshuffle:
-    """Pages are numbered on from one epoch to the next, and each epoch has as many as there are files."""
+    """A replay's later epochs. Pages are numbered on from epoch to epoch, and an epoch has one for each file."""
 
     def __init__(self, reader: FileReader, row_bytes: int) -> None:
         self._reader = reader
@@ -53,7 +53,7 @@ class Reshuffle:
         n_files, row = len(self._sizes), start.row
         first, offset = (start.page - self._base, start.offset) if self.holds(start) else (0, 0)
         stop = 1 << _PAGE_BITS if repeats is None else min(repeats * n_files, 1 << _PAGE_BITS)
-        held: dict[int, Held] = {}
+        held: dict[int, Rows] = {}
         coming = {}
         for (page, numbers), (_, following) in itertools.pairwise(self._pages(first, stop)):
             held = {number: held[number] for number in numbers if number in held}
@@ -79,7 +79,7 @@ class Reshuffle:
             yield page, [int(order[(place + part) % n_files]) for part in range(self._mix)]
         yield stop, []
 
-    def _deal(self, page: int, numbers: list[int], held: dict[int, Held], offset: int, row: int) -> Iterator[Rows]:
+    def _deal(self, page: int, numbers: list[int], held: dict[int, Rows], offset: int, row: int) -> Iterator[Rows]:
         repeat = page // len(self._sizes)
         picks = [
             permutation(derive_key(self._key, "rows", repeat, number), self._sizes[number])[part :: self._mix]
@@ -90,10 +90,9 @@ class Reshuffle:
         for first in range(offset, len(order), self._step_rows):
             here = slice(first, first + self._step_rows)
             labels = np.empty(len(order[here]), LABELS)
-            files = {number: held[number].rows() for number in numbers}
-            values = np.empty((len(labels), files[numbers[0]].values.shape[1]), BITS)
-            for number, file in files.items():
-                targets = np.flatnonzero(from_file[here] == number)
+            values = np.empty((len(labels), held[numbers[0]].values.shape[1]), BITS)
+            for number in numbers:
+                file, targets = held[number], np.flatnonzero(from_file[here] == number)
                 sources = from_row[here][targets]
                 labels[targets] = file.labels[sources]
                 values[targets] = file.values[sources]
@@ -102,7 +101,7 @@ class Reshuffle:
 
 
 class ReplayStream:
-    """The recorded rows at the live stream's own positions, and then `epochs - 1` reshuffles of them."""
+    """A `Stream` of the recorded rows at the live stream's own positions, and then `epochs - 1` reshuffles."""
 
     def __init__(self, url: str, epochs: int | Literal["forever"] = 1, batch_size: int | None = None) -> None:
         try:
@@ -121,7 +120,6 @@ class ReplayStream:
             fingerprint=manifest.fingerprint,
             config=manifest.config,
         )
-        self.is_local = folder.is_local
         self._repeats = None if epochs == "forever" else epochs - 1
         self._train = FileReader(folder, manifest, manifest.train)
         self._validation = FileReader(folder, manifest, manifest.validation)

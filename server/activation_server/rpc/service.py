@@ -31,7 +31,6 @@ from activation_server.sharing.trainer import HEARTBEAT_SECONDS, Trainer
 from activation_server.storage import outages
 from activation_server.stream.interface import Report, Stream
 from activation_server.stream.rows import BEGINNING
-from activation_server.transport.carriers import into_messages
 from activation_server.transport.data_port import DataPort
 from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
@@ -89,7 +88,7 @@ class StreamService(Service):
         worker = Worker("harvest")
         served = await worker.run(self._opener, lambda activity: setattr(self, "_activity", activity))
         self._activity = "harvesting the validation split"
-        loop = HarvestLoop(served.stream, served.policy, served.pass_limit, worker, into_messages)
+        loop = HarvestLoop(served.stream, served.policy, served.pass_limit, worker)
         await loop.harvest_validation()
         self._answerer = served.upstream or Answerer(served.stream, served.prompter, served.models_worker or worker)
         self._loop, self._info = loop, info_of(served.stream.description, loop.validation.end.row)

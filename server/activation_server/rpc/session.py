@@ -157,7 +157,7 @@ class Session(ABC):
         labels, sites = np.frombuffer(b"".join(rows.labels.tobytes() for rows in runs), LABELS), self.subscription.sites
         write_labels(header, labels)
         header.payload_bytes = len(labels) * self.subscription.row_bytes
-        picked = (replace(rows, values=self._layout.pick(rows.values, sites), message=None) for rows in runs)
+        picked = (replace(rows, values=self._layout.pick(rows.values, sites)) for rows in runs)
         await self.carrier.send(header, picked if sites else runs, self._write_batch)
         self.rows.add(len(labels))
         self._server_rows.add(len(labels))

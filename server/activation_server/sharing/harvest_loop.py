@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,7 @@ from activation_server.sharing.passes import Cursor, Pass, Policy
 from activation_server.sharing.schedule import Schedule
 from activation_server.sharing.window import Window
 from activation_server.stream.interface import Step, Stream
-from activation_server.stream.rows import BEGINNING, PositionError, Rows
+from activation_server.stream.rows import BEGINNING, PositionError
 from activation_server.units import format_bytes
 from activation_server.worker import Worker
 
@@ -72,11 +72,8 @@ class HarvestLoop:
     step would block on a download is suspended, and the others go on.
     """
 
-    def __init__(
-        self, stream: Stream, policy: Policy, limit: PassLimit, worker: Worker, keep: Callable[[Rows], list[Rows]]
-    ) -> None:
-        """`keep` copies a step's rows, which may be views of memory that is about to be reused."""
-        self.stream, self._keep = stream, keep
+    def __init__(self, stream: Stream, policy: Policy, limit: PassLimit, worker: Worker) -> None:
+        self.stream = stream
         self.validation = Window(BEGINNING)
         self.schedule = Schedule(policy, limit.planned)
         self.harvested_rows = Meter()
@@ -92,9 +89,7 @@ class HarvestLoop:
         self._stepped = asyncio.Event()
 
     async def harvest_validation(self) -> None:
-        self.validation.extend(
-            await self._worker.run(lambda: [r for rows in self.stream.validation() for r in self._keep(rows)])
-        )
+        self.validation.extend(await self._worker.run(lambda: list(self.stream.validation())))
 
     def latest_step(self, pass_: Pass) -> Step:
         return self._harvests[pass_].latest if pass_ in self._harvests else Step("starting to fill the buffer")
@@ -146,7 +141,7 @@ class HarvestLoop:
         harvest = self._harvests[pass_]
         self.is_stepping = True
         try:
-            step, runs = await self._worker.run(self._advance, harvest.steps)
+            step = await self._worker.run(next, harvest.steps, None)
         except (PositionError, UpstreamError) as error:
             log.warning("A pass cannot go on: %s", error)
             refusal = type(error)(str(error))  # Without the frames, which hold the pass's memory.
@@ -161,6 +156,7 @@ class HarvestLoop:
         finally:
             self.is_stepping = False
         rows, link_seconds = (step.harvested_rows, step.link_seconds) if step else (0, None)
+        runs = [step.rows] if step and step.rows else []
         self.schedule.finish_step(pass_, runs, rows, time.monotonic(), link_seconds)
         if step is None:
             pass_.window.finished = True
@@ -169,16 +165,12 @@ class HarvestLoop:
             harvest.latest = Step("finished")
             log.info("A pass has reached the end of the stream, at row %s", f"{pass_.window.end.row:,}")
         else:
-            harvest.latest = step
+            harvest.latest = replace(step, rows=None)
             self.harvested_rows.add(step.harvested_rows)
         if step and step.waits_for:
             self._suspend(pass_, step.waits_for)
         else:
             self.steps_done += 1
-
-    def _advance(self, steps: Generator[Step, None, None]) -> tuple[Step | None, list[Rows]]:
-        step = next(steps, None)
-        return step and replace(step, rows=None), self._keep(step.rows) if step and step.rows else []
 
     def _suspend(self, pass_: Pass, until: Future[Any]) -> None:
         def resume() -> None:

@@ -34,7 +34,7 @@ def check_not_reshuffled(start: Position) -> None:
 
 @dataclass(frozen=True)
 class Rows:
-    """Consecutive rows of one epoch, in host memory. Slices are views."""
+    """Consecutive rows of one epoch, in host memory. Nothing changes them once they are made, and slices are views."""
 
     epoch: int
     first_row: int
@@ -42,8 +42,6 @@ class Rows:
     """LABELS [rows]"""
     values: np.ndarray
     """BITS [rows, width]"""
-    message: bytes | None = None
-    """A message whose payload is `values`, if one is ready to be sent."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -23,8 +23,6 @@ from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
 
 MAX_CREDIT = 64
-_WORTH_A_MESSAGE = 1 << 20
-
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
@@ -52,29 +50,11 @@ def copy_parts(parts: Iterable[np.ndarray], target: np.ndarray) -> None:
         target = target[part.size :]
 
 
-def into_messages(rows: Rows) -> list[Rows]:
-    """A copy, in runs that each fit a chunk, or are one row."""
-    size = max(1, wire.MAX_CHUNK_BYTES // rows.values[0].nbytes)
-    size = -(-len(rows) // -(-len(rows) // size))  # Evenly, so that there is no small last one.
-    runs = []
-    for run in (rows[first : first + size] for first in range(0, len(rows), size)):
-        message = frame_chunk([run.values])
-        values = np.frombuffer(message, run.values.dtype, offset=len(message) - run.values.nbytes)
-        runs.append(Rows(run.epoch, run.first_row, run.labels, values.reshape(run.values.shape), message))
-    return runs
-
-
 def chunks(runs: Iterable[Rows]) -> Iterator[bytes]:
-    """A batch's payload as messages. Those that are ready go as they are, and the rest is packed together."""
+    """A batch's payload as messages. Each is made just before it is sent, so gRPC finds it in the CPU's cache."""
     parts: list[np.ndarray] = []
     room = wire.MAX_CHUNK_BYTES
     for rows in runs:
-        if rows.message and _WORTH_A_MESSAGE <= rows.values.nbytes <= wire.MAX_CHUNK_BYTES:
-            if parts:
-                yield frame_chunk(parts)
-                parts, room = [], wire.MAX_CHUNK_BYTES
-            yield rows.message
-            continue
         data = rows.values.view(np.uint8).reshape(-1)
         while len(data) >= room:
             yield frame_chunk([*parts, data[:room]])
