@@ -21,7 +21,7 @@ from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.sharing.harvest_loop import PassLimit
 from activation_server.sharing.passes import Policy
-from activation_server.stream.interface import Description, Step, Trace
+from activation_server.stream.interface import Description, Overview, Step, Trace
 from activation_server.stream.rows import Position, Rows
 from activation_server.transport.access import Access
 
@@ -59,6 +59,9 @@ class ReadyStream:
 
     def trace(self, sequence: int) -> Trace:
         raise IndexError(sequence)
+
+    def overview(self) -> Overview:
+        return Overview(epochs=None)
 
     def dropped(self) -> dict[str, int]:
         return {}

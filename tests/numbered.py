@@ -17,7 +17,7 @@ from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.sharing.harvest_loop import PassLimit
 from activation_server.sharing.passes import Policy
-from activation_server.stream.interface import Description, Step, Trace
+from activation_server.stream.interface import Description, Overview, Step, Trace
 from activation_server.stream.rows import PositionError, Rows
 from activation_server.transport.access import Access
 
@@ -51,6 +51,7 @@ def numbers(found):
 @dataclass(frozen=True)
 class Numbered:
     n_rows: int = 10**9
+    estimated_rows: int | None = None
     n_sites: int = 2
     d_model: int = 4
     widths: tuple[int, ...] = ()
@@ -88,7 +89,7 @@ class Numbered:
             statistic,
             statistic,
             {"seed": 49},
-            {},
+            {"data": [{"path": f"source {number}"} for number in range(3)]},
         )
 
     def check(self, start):
@@ -132,6 +133,9 @@ class Numbered:
         if sequence >= self.n_rows:
             raise IndexError(sequence)
         return Trace([sequence], ["row"], "row", "numbered")
+
+    def overview(self):
+        return Overview(epochs=1, epoch_rows=self.estimated_rows, outliers=[("\n", 1, 2)])
 
     def dropped(self):
         if self.counts_pieces:

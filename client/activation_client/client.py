@@ -335,11 +335,9 @@ class BufferClient:
         subscribe = copy.deepcopy(self._subscribe)
         subscribe.MergeFrom(pb.Subscribe(start=self._state.position, expected=self._state.identity, sites=sites))
         self._view.device = resolve_device(self._view.device)
-        rows_wanted = None if self._max_rows is None else self._max_rows - self._state.rows
+        subscribe.MergeFrom(pb.Subscribe(earlier_rows=self._state.rows, max_rows=self._max_rows))
         forks.before_channel()
-        prefetcher = Prefetcher(
-            self._endpoint, subscribe, memory_for(self._view.device), self._state.shard_rows, rows_wanted
-        )
+        prefetcher = Prefetcher(self._endpoint, subscribe, memory_for(self._view.device), self._state.shard_rows)
         # In this order, wherever Ctrl-C lands, a thread that runs can be stopped and `_prefetcher` is one that runs.
         self._stop_prefetcher = weakref.finalize(self, prefetcher.stop)  # Also runs at exit.
         prefetcher.start()

@@ -119,20 +119,14 @@ def open_recorder(
 
 def _served_live(config: Config, stream: Stream, prompter: Prompter | None) -> Served:
     size = host_pass_bytes(config, stream.description.layout.row_bytes)
-    return Served(
-        stream,
-        _policy(config, stream),
-        pass_limit(config, size, _MOST_LIVE_PASSES, config.shards),
-        prompter,
-        epochs=config.epochs,
-    )
+    return Served(stream, _policy(config, stream), pass_limit(config, size, _MOST_LIVE_PASSES, config.shards), prompter)
 
 
 def _served_from_disk(config: Config, stream: Stream, rows_per_file: int) -> Served:
     policy = replace(_policy(config, stream), reach_rows=rows_per_file, reads_recording=True)
     held_rows = FILES_HELD * rows_per_file
     size = policy.window_bytes + held_rows * stream.description.layout.row_bytes
-    return Served(stream, policy, pass_limit(config, size, MAX_TRAINERS), epochs=config.epochs)
+    return Served(stream, policy, pass_limit(config, size, MAX_TRAINERS))
 
 
 def _policy(config: Config, stream: Stream) -> Policy:

@@ -9,7 +9,7 @@ import torch
 
 from activation_client import EndOfStream, RequestError, ServerError, StateMismatchError, StreamTimeoutError
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.cluster.front import merge_statuses
+from activation_server.cluster.status import merge_statuses
 from tests.cluster.numbered import NumberedShard, in_order, serve_front
 from tests.numbered import numbers, serve_numbered, values
 from tests.proxy import Proxy
@@ -236,3 +236,22 @@ def test_the_status_shows_a_trainer_once_and_adds_the_shards_up(sharded, connect
     assert status.state == "serving" and status.dropped["outlier rows"] == 9 and status.sent_rows >= 150
     assert [each.shard for each in status.passes] == [0, 1, 2]
     assert merge_statuses([status, pb.GetStatusResponse(state="loading")]).state == "shard 1 is loading"
+
+
+def test_the_status_adds_up_how_far_a_trainer_has_come_and_the_streams_size(sharded, connect):
+    service = sharded(UNEVEN, estimated_rows=300)
+    first = connect(service.address, name="first", batch_size=50, max_rows=120)
+    batches(first)
+    resumed = connect(service.address, name="resumed", batch_size=10, max_rows=400)
+    resumed.load_state_dict(first.state_dict())
+    batches(resumed, 2)
+    # Eight more batches are prefetched.
+    [line] = eventually(lambda: [line for line in service.status().trainers if line.rows == 100 + (2 + 8) * 10])
+    assert (line.name, line.share_done) == ("resumed", 0.5)
+
+    resumed.close()
+    batches(connect(service.address, name="whole", batch_size=59))
+    status = eventually(lambda: not (status := service.status()).trainers and status)
+    assert {line.name: line.finished for line in status.departed} == {"first": True, "resumed": False, "whole": True}
+    assert (status.epoch_rows, status.epoch_is_exact, list(status.models)) == (590, True, ["model 0", "model 1"])
+    assert [(each.token, each.site, each.rows) for each in status.outliers] == [("\n", 1, 3 * 2)]

@@ -91,8 +91,9 @@ def test_status_shows_each_trainers_place_and_its_name_as_plain_text(numbered, c
 
     assert re.search(re.escape(ESCAPED_NAME) + r" +0 +1,800 +200 ", plain.stdout)
     assert "\x1b" not in plain.stdout and r"from a path \udcff" in plain.stdout
-    assert re.search(r"buffer 100% full, window of rows 1,600 to 2,000 .*trainers: 2", plain.stdout)
+    assert re.search(r"passes +rows 1,600 to 2,000 \(buffer 100% full, 2 trainers\)", plain.stdout)
     assert re.search(r"dropped +3 outlier rows", plain.stdout) and re.search(r"memory +host \d", plain.stdout)
+    assert re.search(r"outliers +2 of '\\n' at site 1", plain.stdout)
     report = json.loads(as_json.stdout)
     odd = report["trainers"][0]
     assert (odd["name"], odd["split"], odd["position"]["row"], odd["lag_rows"]) == (ODD_NAME, "train", 1800, 200)

@@ -9,13 +9,12 @@ import grpc
 import psutil
 import pytest
 import torch
-from rich.console import Console
 
 from activation_client.core import wire
 from activation_client.stream import carriers
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.cluster.options import ClusterOptions
-from activation_server.commands.status import render
+from activation_server.commands.status_screen import screen
 from activation_server.transport import data_port
 from activation_server.transport.access import Access
 from tests.cluster.numbered import NumberedShard, in_order, serve_front
@@ -277,7 +276,6 @@ def test_the_flag_opens_the_port_but_not_with_tls_or_if_it_is_taken(server, serv
     ],
 )
 def test_the_status_recommends_it_to_trainers_that_grpc_limits(line, advises):
-    with (console := Console(width=400)).capture() as shown:
-        console.print(render(pb.GetStatusResponse(state="serving", trainers=[line])))
+    shown = "\n".join(screen(pb.GetStatusResponse(state="serving", models=["model"], trainers=[line])))
 
-    assert ("--data-port" in shown.get()) == advises and shown.get().rstrip().endswith("direct") == ("direct" in line)
+    assert ("--data-port" in shown) == advises and shown.endswith("direct") == ("direct" in line)

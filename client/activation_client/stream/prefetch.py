@@ -43,11 +43,10 @@ class Prefetcher:
         subscribe: pb.Subscribe,
         memory: BatchMemory,
         shard_rows: tuple[int, ...] = (),
-        rows_wanted: int | None = None,
     ) -> None:
         self.progress = Progress()
         self._endpoint, self._memory = endpoint, memory
-        self._subscribe, self._shard_rows, self._rows_wanted = subscribe, shard_rows, rows_wanted
+        self._subscribe, self._shard_rows = subscribe, shard_rows
         self._subscribe.client_id = secrets.token_bytes(16)
 
         self._changed = threading.Condition()
@@ -138,15 +137,15 @@ class Prefetcher:
             self._subscribe.start.CopyFrom(arrival.header.end)
             self._shard_rows = arrival.shard_rows
             self._fetched += 1
-            if self._rows_wanted is not None:
-                self._rows_wanted -= self._subscribe.batch_size * self._subscribe.world_size
+            self._subscribe.earlier_rows += arrival.header.rows * self._subscribe.world_size
             self.progress.advances += 1
             self._ready.append(arrival)
             self._changed.notify_all()
 
     def _batches_wanted(self) -> int:
-        rows = 2**63 if self._rows_wanted is None else max(0, self._rows_wanted)
-        return rows // (self._subscribe.batch_size * self._subscribe.world_size)
+        subscribe = self._subscribe
+        rows = max(0, subscribe.max_rows - subscribe.earlier_rows) if subscribe.HasField("max_rows") else 2**63
+        return rows // (subscribe.batch_size * subscribe.world_size)
 
     def _allow(self, waited_seconds: float | None) -> None:
         if self._connection:

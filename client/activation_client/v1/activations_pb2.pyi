@@ -121,7 +121,7 @@ class StreamRequest(_message.Message):
     def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., ring_attached: _Optional[_Union[RingAttached, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., direct_attached: _Optional[_Union[DirectAttached, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
-    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "share", "client_id", "wants_direct", "wants_runs", "keeps_last_rows")
+    __slots__ = ("name", "split", "batch_size", "sites", "rank", "world_size", "start", "expected", "may_skip", "wants_ring", "share", "client_id", "wants_direct", "wants_runs", "keeps_last_rows", "earlier_rows", "max_rows")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +137,8 @@ class Subscribe(_message.Message):
     WANTS_DIRECT_FIELD_NUMBER: _ClassVar[int]
     WANTS_RUNS_FIELD_NUMBER: _ClassVar[int]
     KEEPS_LAST_ROWS_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     name: str
     split: Split
     batch_size: int
@@ -152,7 +154,9 @@ class Subscribe(_message.Message):
     wants_direct: bool
     wants_runs: bool
     keeps_last_rows: bool
-    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., wants_direct: bool = ..., wants_runs: bool = ..., keeps_last_rows: bool = ...) -> None: ...
+    earlier_rows: int
+    max_rows: int
+    def __init__(self, name: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., batch_size: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., expected: _Optional[_Union[Identity, _Mapping]] = ..., may_skip: bool = ..., wants_ring: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., client_id: _Optional[bytes] = ..., wants_direct: bool = ..., wants_runs: bool = ..., keeps_last_rows: bool = ..., earlier_rows: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("shard", "trainer_id")
@@ -456,7 +460,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("state", "harvested_rows", "harvested_rows_per_second", "sent_rows", "sent_rows_per_second", "dropped", "memory_bytes", "passes", "trainers", "bottleneck", "shards")
+    __slots__ = ("state", "harvested_rows", "harvested_rows_per_second", "sent_rows", "sent_rows_per_second", "dropped", "memory_bytes", "passes", "trainers", "bottleneck", "shards", "models", "hooks", "sources", "roles", "epochs", "epoch_rows", "epoch_is_exact", "evaluations", "departed", "outliers")
     class Pass(_message.Message):
         __slots__ = ("first_row", "end_row", "window_bytes", "buffer_fill", "trainers", "shard")
         FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
@@ -483,8 +487,35 @@ class GetStatusResponse(_message.Message):
         harvested_rows_per_second: float
         restarts: int
         def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., harvested_rows_per_second: _Optional[float] = ..., restarts: _Optional[int] = ...) -> None: ...
+    class Part(_message.Message):
+        __slots__ = ("name", "rows", "share")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        SHARE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        rows: int
+        share: float
+        def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...
+    class Outlier(_message.Message):
+        __slots__ = ("token", "site", "rows")
+        TOKEN_FIELD_NUMBER: _ClassVar[int]
+        SITE_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        token: str
+        site: int
+        rows: int
+        def __init__(self, token: _Optional[str] = ..., site: _Optional[int] = ..., rows: _Optional[int] = ...) -> None: ...
+    class Evaluation(_message.Message):
+        __slots__ = ("name", "sequences", "done")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+        DONE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        sequences: int
+        done: int
+        def __init__(self, name: _Optional[str] = ..., sequences: _Optional[int] = ..., done: _Optional[int] = ...) -> None: ...
     class Trainer(_message.Message):
-        __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id", "waiting", "direct")
+        __slots__ = ("name", "peer", "split", "position", "lag_rows", "rows_per_second", "skipped_rows", "bottleneck", "detached", "shared_memory", "id", "waiting", "world_size", "rows", "max_rows", "share_done", "seconds_left", "finished", "seconds_gone", "direct")
         NAME_FIELD_NUMBER: _ClassVar[int]
         PEER_FIELD_NUMBER: _ClassVar[int]
         SPLIT_FIELD_NUMBER: _ClassVar[int]
@@ -497,6 +528,13 @@ class GetStatusResponse(_message.Message):
         SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
         ID_FIELD_NUMBER: _ClassVar[int]
         WAITING_FIELD_NUMBER: _ClassVar[int]
+        WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+        SHARE_DONE_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+        FINISHED_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_GONE_FIELD_NUMBER: _ClassVar[int]
         DIRECT_FIELD_NUMBER: _ClassVar[int]
         name: str
         peer: str
@@ -510,8 +548,15 @@ class GetStatusResponse(_message.Message):
         shared_memory: bool
         id: int
         waiting: str
+        world_size: int
+        rows: int
+        max_rows: int
+        share_done: float
+        seconds_left: float
+        finished: bool
+        seconds_gone: float
         direct: bool
-        def __init__(self, name: _Optional[str] = ..., peer: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., lag_rows: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., skipped_rows: _Optional[int] = ..., bottleneck: _Optional[str] = ..., detached: bool = ..., shared_memory: bool = ..., id: _Optional[int] = ..., waiting: _Optional[str] = ..., direct: bool = ...) -> None: ...
+        def __init__(self, name: _Optional[str] = ..., peer: _Optional[str] = ..., split: _Optional[_Union[Split, str]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., lag_rows: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., skipped_rows: _Optional[int] = ..., bottleneck: _Optional[str] = ..., detached: bool = ..., shared_memory: bool = ..., id: _Optional[int] = ..., waiting: _Optional[str] = ..., world_size: _Optional[int] = ..., rows: _Optional[int] = ..., max_rows: _Optional[int] = ..., share_done: _Optional[float] = ..., seconds_left: _Optional[float] = ..., finished: bool = ..., seconds_gone: _Optional[float] = ..., direct: bool = ...) -> None: ...
     class DroppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -537,6 +582,16 @@ class GetStatusResponse(_message.Message):
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    HOOKS_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    ROLES_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_IS_EXACT_FIELD_NUMBER: _ClassVar[int]
+    EVALUATIONS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTED_FIELD_NUMBER: _ClassVar[int]
+    OUTLIERS_FIELD_NUMBER: _ClassVar[int]
     state: str
     harvested_rows: int
     harvested_rows_per_second: float
@@ -548,4 +603,14 @@ class GetStatusResponse(_message.Message):
     trainers: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Trainer]
     bottleneck: str
     shards: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Shard]
-    def __init__(self, state: _Optional[str] = ..., harvested_rows: _Optional[int] = ..., harvested_rows_per_second: _Optional[float] = ..., sent_rows: _Optional[int] = ..., sent_rows_per_second: _Optional[float] = ..., dropped: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[_Mapping[str, int]] = ..., passes: _Optional[_Iterable[_Union[GetStatusResponse.Pass, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[GetStatusResponse.Trainer, _Mapping]]] = ..., bottleneck: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[GetStatusResponse.Shard, _Mapping]]] = ...) -> None: ...
+    models: _containers.RepeatedScalarFieldContainer[str]
+    hooks: _containers.RepeatedScalarFieldContainer[str]
+    sources: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Part]
+    roles: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Part]
+    epochs: int
+    epoch_rows: int
+    epoch_is_exact: bool
+    evaluations: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Evaluation]
+    departed: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Trainer]
+    outliers: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Outlier]
+    def __init__(self, state: _Optional[str] = ..., harvested_rows: _Optional[int] = ..., harvested_rows_per_second: _Optional[float] = ..., sent_rows: _Optional[int] = ..., sent_rows_per_second: _Optional[float] = ..., dropped: _Optional[_Mapping[str, int]] = ..., memory_bytes: _Optional[_Mapping[str, int]] = ..., passes: _Optional[_Iterable[_Union[GetStatusResponse.Pass, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[GetStatusResponse.Trainer, _Mapping]]] = ..., bottleneck: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[GetStatusResponse.Shard, _Mapping]]] = ..., models: _Optional[_Iterable[str]] = ..., hooks: _Optional[_Iterable[str]] = ..., sources: _Optional[_Iterable[_Union[GetStatusResponse.Part, _Mapping]]] = ..., roles: _Optional[_Iterable[_Union[GetStatusResponse.Part, _Mapping]]] = ..., epochs: _Optional[int] = ..., epoch_rows: _Optional[int] = ..., epoch_is_exact: bool = ..., evaluations: _Optional[_Iterable[_Union[GetStatusResponse.Evaluation, _Mapping]]] = ..., departed: _Optional[_Iterable[_Union[GetStatusResponse.Trainer, _Mapping]]] = ..., outliers: _Optional[_Iterable[_Union[GetStatusResponse.Outlier, _Mapping]]] = ...) -> None: ...

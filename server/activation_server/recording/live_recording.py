@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from activation_server.recording.writer import Writer
-from activation_server.stream.interface import Step, Stream, Trace
+from activation_server.stream.interface import Overview, Step, Stream, Trace
 from activation_server.stream.rows import Position, Rows
 
 
@@ -54,6 +54,9 @@ class LiveRecording:
 
     def trace(self, sequence: int) -> Trace:
         return self._live.trace(sequence)
+
+    def overview(self) -> Overview:
+        return self._live.overview()
 
     def dropped(self) -> dict[str, int]:
         return self._live.dropped()

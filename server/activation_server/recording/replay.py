@@ -20,7 +20,7 @@ from activation_server.randomness import derive_key, permutation
 from activation_server.recording.destination import RemoteFolder
 from activation_server.recording.reader import FileReader, arrival
 from activation_server.storage.digests import digest_json
-from activation_server.stream.interface import Description, Step, Trace
+from activation_server.stream.interface import Description, Overview, Step, Trace
 from activation_server.stream.rows import FIRST_RESHUFFLED_PAGE, Position, PositionError, Rows
 
 _VERSION = 1  # Raise it with any change to the order. States that were saved under the old one are then refused.
@@ -156,6 +156,9 @@ class ReplayStream:
                 "Ask a live server with the recording's config: the ids are the same."
             )
         return (self._validation if sequence >= FIRST_VALIDATION_ID else self._train).trace(sequence)
+
+    def overview(self) -> Overview:
+        return Overview(None if self._repeats is None else 1 + self._repeats, self.manifest.rows, is_exact=True)
 
     def dropped(self) -> dict[str, int]:
         return {}

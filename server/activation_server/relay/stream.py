@@ -21,13 +21,14 @@ from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, UpstreamError
 from activation_server.relay.upstream import Upstream
 from activation_server.rpc.messages import description_of, position_message
-from activation_server.stream.interface import Step, Trace
+from activation_server.stream.interface import Overview, Step, Trace
 from activation_server.stream.rows import BEGINNING, Position, PositionError, Rows
 from activation_server.transport.refusal import Refusal
 
 _COUNT_EVERY_SECONDS = 2.0
 _LONGEST_STEP_SECONDS = 1.0
 _SHORT_WAIT_SECONDS = 1.0
+_STATUS_SECONDS = 1.0
 _PREFETCHED_BATCHES = 8  # The most that a server suggests.
 
 
@@ -50,6 +51,7 @@ class RemoteStream:
         upstream.identity, self._has_validation = info.identity, bool(info.validation_rows)
         self.description = replace(description_of(info), batch_size=batch_size or info.batch_size)
         self._dropped: dict[str, int] = {}
+        self._overview = Overview(info.epochs or None)
 
     @property
     def prefetched_bytes(self) -> int:
@@ -85,6 +87,16 @@ class RemoteStream:
             raise (IndexError if is_missing else InputError)(str(refusal)) from None
         return Trace(list(found.token_ids), list(found.tokens), found.text, found.source)
 
+    def overview(self) -> Overview:
+        """The upstream's, or the last that it gave if it does not answer at once."""
+        with contextlib.suppress(grpc.RpcError):
+            request, endpoint = pb.GetStatusRequest(), self._upstream.endpoint
+            if (status := endpoint.call_once("GetStatus", request, pb.GetStatusResponse, _STATUS_SECONDS)).models:
+                epoch_rows = status.epoch_rows if status.HasField("epoch_rows") else None
+                outliers = [(each.token, each.site, each.rows) for each in status.outliers]
+                self._overview = Overview(status.epochs or None, epoch_rows, status.epoch_is_exact, outliers)
+        return self._overview
+
     def dropped(self) -> dict[str, int]:
         return self._dropped
 
@@ -101,7 +113,7 @@ class RemoteStream:
             wants_direct=HAS_DIRECT and not self._upstream.endpoint.uses_tls,
         )
         subscribe.MergeFrom(pb.Subscribe(start=position_message(start), expected=self._upstream.identity))
-        subscribe.wants_runs = subscribe.keeps_last_rows = True
+        subscribe.MergeFrom(pb.Subscribe(earlier_rows=start.row, wants_runs=True, keeps_last_rows=True))
         prefetcher = Prefetcher(self._upstream.endpoint, subscribe, HostMemory())
         watcher = ThreadPoolExecutor(1, "upstream")
         prefetcher.start()

@@ -15,6 +15,7 @@ from activation_client.stream.endpoint import RETRY_SECONDS, Endpoint
 from activation_client.stream.question import Attempt
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.rpc.methods import Responses
+from activation_server.rpc.queries import Job
 from activation_server.rpc.requests import Query
 from activation_server.stream.rows import Position
 from activation_server.transport.refusal import Refusal
@@ -43,6 +44,8 @@ class Upstream:
         self.endpoint, self.name = endpoint, name
         self.identity: pb.Identity | None = None
         """Once set, no call is answered from another stream."""
+        self.evaluations: list[Job] = []
+        """Those that are being passed on."""
         self._most_epochs = 0.0
         self._reason, self._progressed_at = self.describe("connecting"), -math.inf
         self._noted_at = self._began_at = -math.inf
@@ -73,6 +76,9 @@ class Upstream:
         heard: asyncio.Queue[Any] = asyncio.Queue()
         deliver: Any = partial(asyncio.get_running_loop().call_soon_threadsafe, heard.put_nowait)
         attempt = Attempt(self.endpoint, query.method, self._expecting(query.request), query.upload, deliver)
+        job = Job(query)
+        if query.method == "Evaluate":
+            self.evaluations.append(job)
         try:
             while (response := await heard.get()) is not None:
                 if isinstance(response, grpc.RpcError):
@@ -81,6 +87,7 @@ class Upstream:
                 yield self._described(response)
         finally:
             attempt.cancel()
+            self.evaluations = [each for each in self.evaluations if each is not job]
 
     def wait_for_answer(self, method: str, request: Any) -> Any:
         """Calls a method that has one response, until it is answered or raises `Refusal`."""

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -37,7 +36,6 @@ class Job:
     """A query that is being answered."""
 
     query: Query
-    began_at: float = field(default_factory=time.monotonic)
     scored: int = 0
     """Of an evaluation: how many of this call's sequences are done."""
     is_cancelled: bool = False

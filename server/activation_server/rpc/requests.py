@@ -89,6 +89,9 @@ class Subscription:
     wants_direct: bool
     trainer_id: int
     """0 unless the trainer reads from shards."""
+    earlier_rows: int
+    """Of shards, only the first counts these, so that their statuses can be added up."""
+    max_rows: int | None
 
     @property
     def global_batch(self) -> int:
@@ -116,6 +119,7 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         f"split {request.split} is unknown.": request.split not in (pb.SPLIT_TRAIN, pb.SPLIT_VALIDATION),
         f"batch_size is {batch_size}, and must be 1 to {MAX_BATCH_ROWS}.": not 1 <= batch_size <= MAX_BATCH_ROWS,
         f"sites has {max(sites)}, but the server's sites are 0 to {all_sites[-1]}.": max(sites) > all_sites[-1],
+        "earlier_rows is more than any stream has.": request.earlier_rows >= 2**62,
         "sites names a site twice.": len(set(sites)) < len(sites),
         f"A batch would be {batch_bytes} bytes, and the limit is {MAX_BATCH_BYTES}.": batch_bytes > MAX_BATCH_BYTES,
         f"world_size is {world_size}, and must be 1 to {MAX_WORLD_SIZE}.": not 1 <= world_size <= MAX_WORLD_SIZE,
@@ -146,7 +150,16 @@ def check_subscription(request: pb.Subscribe, description: Description) -> Subsc
         wants_ring=request.wants_ring,
         wants_direct=request.wants_direct,
         trainer_id=request.share.trainer_id,
+        earlier_rows=0 if request.share.shard else request.earlier_rows,
+        max_rows=_reachable_rows(request, batch_size * world_size),
     )
+
+
+def _reachable_rows(request: pb.Subscribe, global_batch: int) -> int | None:
+    """`max_rows`, less what would not fill a batch."""
+    if not request.HasField("max_rows"):
+        return None
+    return request.max_rows - max(0, request.max_rows - request.earlier_rows) % global_batch
 
 
 def _check_shard(request: pb.Subscribe, shard: int | None) -> None:

@@ -1,12 +1,11 @@
 """Answers trainers from a stream in this process."""
 
 import asyncio
-import collections
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.queries.prompter import Prompter
@@ -21,11 +20,10 @@ from activation_server.rpc.requests import (
     check_position,
     check_subscription,
 )
-from activation_server.rpc.session import BatchSession, Session
+from activation_server.rpc.session import BatchSession
 from activation_server.rpc.shard_session import ShardSession
-from activation_server.rpc.status import status_of
+from activation_server.rpc.status import Attendance, status_of
 from activation_server.sharing.harvest_loop import HarvestLoop, PassLimit, wait_at_most
-from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Policy
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS, Trainer
 from activation_server.storage import outages
@@ -40,6 +38,9 @@ log = logging.getLogger(__name__)
 
 class Answers(Protocol):
     """Whatever answers queries: an `Answerer`, or another process."""
+
+    @property
+    def evaluations(self) -> list[Job]: ...
 
     def answer(self, query: Query) -> Responses: ...
 
@@ -56,7 +57,6 @@ class Served:
     """The thread that runs the models, if that is not the one that reads `stream`."""
     upstream: Answers | None = None
     """Where `stream` comes from, if that is another process. It answers every query but GetInfo."""
-    epochs: int | Literal["forever"] = "forever"
 
 
 class StreamService(Service):
@@ -75,14 +75,7 @@ class StreamService(Service):
         self._ready = asyncio.Event()
         self._joining: set[asyncio.Future[None]] = set()
         """One for each trainer that has called and has no place in the schedule yet."""
-        self._sessions: list[Session] = []
-        self._sent_rows = Meter()
-        self._left_out: collections.Counter[str] = collections.Counter()
-
-    @property
-    def evaluations(self) -> list[Job]:
-        """Those that are running in this process."""
-        return self._answerer.evaluations if isinstance(self._answerer, Answerer) else []
+        self._attendance = Attendance()
 
     async def run(self, announce: Callable[[], Awaitable[None]]) -> None:
         worker = Worker("harvest")
@@ -90,9 +83,10 @@ class StreamService(Service):
         self._activity = "harvesting the validation split"
         loop = HarvestLoop(served.stream, served.policy, served.pass_limit, worker)
         await loop.harvest_validation()
+        epochs = (await worker.run(served.stream.overview)).epochs
         self._answerer = served.upstream or Answerer(served.stream, served.prompter, served.models_worker or worker)
         self._loop, self._info = loop, info_of(served.stream.description, loop.validation.end.row)
-        self._info.epochs = 0 if served.epochs == "forever" else served.epochs
+        self._info.epochs = epochs or 0
         self._ready.set()
         await announce()
         if self._joining:  # They join first, so that no pass is begun in vain. One whose link is dead is not awaited.
@@ -100,9 +94,10 @@ class StreamService(Service):
         await loop.run()
 
     async def status(self) -> pb.GetStatusResponse:
-        if self._loop is None:
+        if self._loop is None or self._answerer is None:
             return pb.GetStatusResponse(state=outages.current() or self._activity, bottleneck="none")
-        return status_of(self._loop, self._sessions, self._sent_rows, self._left_out)
+        overview = await asyncio.to_thread(self._loop.stream.overview)
+        return status_of(self._loop, overview, self._attendance, self._answerer.evaluations)
 
     async def answer(self, query: Query) -> Responses:
         if self._loop is None or self._answerer is None:
@@ -123,17 +118,15 @@ class StreamService(Service):
         ring_room = self._check_memory(subscription, loop)
         trainer = _trainer_for(subscription, loop)
         kind = ShardSession if request.HasField("share") and not subscription.is_validation else BatchSession
-        session = kind(context, self._info, subscription, trainer, self._sent_rows)
-        self._sessions.append(session)
+        session = kind(context, self._info, subscription, trainer, self._attendance.sent_rows)
+        self._attendance.sessions.append(session)
         level = logging.DEBUG if subscription.is_validation or request.share.shard else logging.INFO
         log.log(level, "Trainer %r has connected", subscription.name)
         try:
             await session.run(ring_room, self.data_port)
         finally:
             trainer.close()
-            self._sessions.remove(session)
-            if trainer.rows_left_out and not subscription.is_validation and not subscription.rank:
-                self._left_out["rows in last partial batches"] += trainer.rows_left_out
+            self._attendance.remove(session)
             log.log(level, "Trainer %r has left, at row %s", subscription.name, f"{trainer.cursor.position.row:,}")
 
     def _describe(self, stream: Stream, request: pb.GetInfoRequest) -> pb.GetInfoResponse:
@@ -164,13 +157,13 @@ class StreamService(Service):
         description = loop.stream.description
         allowance = allowance_bytes(description)
         # A batch keeps its rows' runs alive, with every site, however few were asked for.
-        rows = subscription.batch_size + sum(session.subscription.batch_size for session in self._sessions)
+        rows = subscription.batch_size + sum(session.subscription.batch_size for session in self._attendance.sessions)
         if (needed := rows * description.layout.row_bytes) > allowance:
             raise NoRoom(
                 f"One batch for each trainer would take {needed} bytes, and the limit is {allowance}. "
                 "Ask for a smaller batch_size."
             )
-        return allowance - sum(session.carrier_bytes for session in self._sessions)
+        return allowance - sum(session.carrier_bytes for session in self._attendance.sessions)
 
 
 def _trainer_for(wanted: Subscription, loop: HarvestLoop) -> Trainer:

@@ -15,6 +15,7 @@ from activation_server.config import Config
 from activation_server.errors import UpstreamError
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Pass, Policy
+from activation_server.sharing.row_counts import RowCounts
 from activation_server.sharing.schedule import Schedule
 from activation_server.sharing.window import Window
 from activation_server.stream.interface import Step, Stream
@@ -77,6 +78,7 @@ class HarvestLoop:
         self.validation = Window(BEGINNING)
         self.schedule = Schedule(policy, limit.planned)
         self.harvested_rows = Meter()
+        self.row_counts = RowCounts()
         self.steps_done = 0
         self.is_stepping = False
         self.refusals: dict[Cursor, Exception] = {}
@@ -157,6 +159,10 @@ class HarvestLoop:
             self.is_stepping = False
         rows, link_seconds = (step.harvested_rows, step.link_seconds) if step else (0, None)
         runs = [step.rows] if step and step.rows else []
+        for run in runs:
+            self.row_counts.add(run, after=pass_.window.end)
+        if step is None and not pass_.is_filling:
+            self.row_counts.end_at(pass_.window.end)
         self.schedule.finish_step(pass_, runs, rows, time.monotonic(), link_seconds)
         if step is None:
             pass_.window.finished = True

@@ -47,6 +47,7 @@ class Trainer:
         self.seconds_held = Meter()
         """Time spent waiting for other trainers, or for a pass."""
         self.rows_left_out = 0
+        self.has_reached_the_end = False
         self.waiting = ""
         """Why the trainer gets no rows, once that has lasted for a heartbeat."""
         self._loop, self._schedule, self._is_validation = loop, loop.schedule, is_validation
@@ -136,6 +137,7 @@ class Trainer:
             raise copy.copy(self._loop.refusals[cursor])  # Several trainers may share it.
         self._loop.nudge()
         found = self._schedule.read(cursor, max_rows, time.monotonic())
+        self.has_reached_the_end = found is Wait.END
         if not cursor.is_waiting:
             self.waiting, self._reminder = "", Reminder()
         if cursor.seconds_others_waited >= _LATECOMER_LOG_SECONDS and not self._has_logged_lateness:

@@ -1,6 +1,6 @@
 """The stream as later stages see it."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -46,6 +46,18 @@ class Description:
 
 
 @dataclass(frozen=True)
+class Overview:
+    """What the status shows of a stream: how long it is, as far as that is known, and what `outlier_ratio` drops."""
+
+    epochs: int | None
+    """None for "forever"."""
+    epoch_rows: int | None = None
+    is_exact: bool = False
+    outliers: Sequence[tuple[str, int, int]] = ()
+    """The commonest dropped tokens: each one's text, the index of its site, and its rows."""
+
+
+@dataclass(frozen=True)
 class Trace:
     token_ids: list[int]
     tokens: list[str]
@@ -68,6 +80,9 @@ class Stream(Protocol):
 
     def trace(self, sequence: int) -> Trace:
         """Raises `IndexError` if there is no such sequence."""
+
+    def overview(self) -> Overview:
+        """It reads no data, but may take a second to ask another server."""
 
     def dropped(self) -> dict[str, int]:
         """Counts by cause, since this process started."""

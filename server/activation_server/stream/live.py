@@ -23,7 +23,7 @@ from activation_server.harvest.transfer import batches_ahead
 from activation_server.randomness import derive_key, permutation
 from activation_server.stream.dealing import Dealing, ForwardBatch
 from activation_server.stream.dropped_rows import DroppedRows
-from activation_server.stream.interface import Description, Step, Trace
+from activation_server.stream.interface import Description, Overview, Step, Trace
 from activation_server.stream.memory_plan import out_of_memory_explained
 from activation_server.stream.rows import Position, Rows, check_not_reshuffled
 from activation_server.tokens.corpus import Corpus
@@ -132,6 +132,10 @@ class LiveStream:
         shown = found.ids, found.is_conversation
         tokens, text = self.vocabulary.pieces(*shown), self.vocabulary.decode(*shown)
         return Trace(found.ids.tolist(), tokens, text, found.source)
+
+    def overview(self) -> Overview:
+        epochs = None if self.config.epochs == "forever" else self.config.epochs
+        return Overview(epochs, outliers=self._dropped.commonest_outliers)
 
     def dropped(self) -> dict[str, int]:
         return {**self._corpus.counts(), **self._dropped.counts}

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from activation_client.core.layout import FIRST_VALIDATION_ID
-from activation_server.stream.interface import Step, Stream, Trace
+from activation_server.stream.interface import Overview, Step, Stream, Trace
 from activation_server.stream.rows import Position, PositionError, Rows
 
 
@@ -34,6 +34,9 @@ class OneShard:
 
     def trace(self, sequence: int) -> Trace:
         return self._own.trace(sequence if sequence >= FIRST_VALIDATION_ID else sequence // self._shards)
+
+    def overview(self) -> Overview:
+        return self._own.overview()
 
     def dropped(self) -> dict[str, int]:
         return self._own.dropped()
