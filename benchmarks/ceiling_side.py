@@ -4,6 +4,7 @@ Each line of standard input names a config file. A trainer takes a turn on that 
 printed. The server is the real one, but for a stand-in for the GPU that takes no time.
 """
 
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -24,13 +25,13 @@ from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.scaling import OUTLIER, Scaler
 from activation_server.stream import live
 
-_TURN_SECONDS = 0.5
+_TURN_SECONDS = 0.4
 _ROWS_FOR_AN_OUTLIER = 2000
 _PROCESSES = multiprocessing.get_context("fork")  # This process never uses gRPC or torch's threads.
 
 
 def stand_in_for_the_gpu(config: Any, width: int, counters: Any) -> None:
-    """Tensors on the GPU hold no values, and each step's rows arrive in one of a few blocks, as in pinned memory."""
+    """The models and the buffer launch nothing, and a step's rows arrive in one of a few blocks, as if pinned."""
     tokens = config.model_batch_size * config.seq_len
     raw = torch.empty(config.model_batch_size, config.seq_len, width, device="meta")
     scaled, marks = raw.flatten(0, 1).bfloat16(), torch.zeros(2 * tokens, dtype=torch.int32)
@@ -83,6 +84,8 @@ def train(address: str, counters: Any, orders: Connection) -> None:
 def main() -> None:
     assert activation_server.__file__.startswith(sys.argv[1]), activation_server.__file__
     torch.set_num_threads(1)
+    for module in ("activation_server.commands.serve", "transformers.models.llama.modeling_llama"):
+        importlib.import_module(module)  # Once, and not in each server.
     for config_file, turns in itertools.groupby(map(str.strip, sys.stdin)):
         counters, (heard, announcement) = _PROCESSES.Array("d", 2), os.pipe()
         (server := _PROCESSES.Process(target=serve, args=(config_file, announcement, counters), daemon=True)).start()
