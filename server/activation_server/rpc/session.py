@@ -202,7 +202,7 @@ class BatchSession(Session):
 
     def _hear(self, request: pb.StreamRequest) -> None:
         if request.HasField("take") and not request.take.rows and not request.take.pass_over:
-            return self.trainer.note_reading()
+            return self.trainer.mark_active()
         if (kind := request.WhichOneof("kind")) != "credit":
             raise Refusal(f"A {kind or 'blank'} message is out of order here. Only credit may follow.")
         batches, limit = request.credit.batches, self.carrier.most_credit

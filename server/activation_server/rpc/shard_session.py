@@ -42,7 +42,7 @@ class ShardSession(Session):
                 self._untaken_rows -= rows
                 if rows:
                     self._takes.append(request.take)
-                self.trainer.note_reading()
+                self.trainer.mark_active()
                 self._count_blocked(request.take.waited_seconds)
             case "end" if self._has_asked:
                 self.trainer.rows_left_out, self._has_ended = request.end.rows_left_out, True

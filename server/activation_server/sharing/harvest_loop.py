@@ -28,21 +28,23 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PassLimit:
+    """How many passes may be open at once, given the host's memory."""
+
     planned: int
-    """These are in the memory plan, and can always be had."""
+    """This many are in the memory plan, and can always be had."""
     most: int
     pass_bytes: int = 1
-    """The host memory that each further one takes."""
+    """The host memory that each pass beyond the planned ones takes."""
 
     def now(self, open_passes: int) -> int:
-        """Other programs may have taken the memory that was free at the start."""
+        """The limit at this moment. Other programs may have taken the memory that was free at the start."""
         if self.most == self.planned:
             return self.most
         return min(self.most, max(self.planned, open_passes + host_memory.free_bytes() // (2 * self.pass_bytes)))
 
 
 def pass_limit(config: Config, pass_bytes: int, ceiling: int, servers_on_host: int = 1) -> PassLimit:
-    """Further passes may take half of the host memory that the planned ones leave."""
+    """The limit for a config. Further passes may take half of the host memory that the planned ones leave."""
     planned = config.planned_passes
     if config.max_passes != "auto":
         return PassLimit(planned, planned)
@@ -67,9 +69,9 @@ class _Harvest:
 
 
 class HarvestLoop:
-    """Asks the schedule for a pass, runs one step of it on the worker's thread, and puts the rows in its window.
+    """The loop that harvests: it runs one step of the pass that the schedule picks, and puts the rows in its window.
 
-    There is never more than one step under way, so other jobs for that thread wait for one step at most. A pass whose
+    Steps run on the worker's thread, one at a time, so that thread's other jobs wait for one step at most. A pass whose
     step would block on a download is suspended, and the others go on.
     """
 
@@ -97,10 +99,11 @@ class HarvestLoop:
         return self._harvests[pass_].latest if pass_ in self._harvests else Step("starting to fill the buffer")
 
     def is_stuck(self, pass_: Pass) -> bool:
+        """Whether the pass has been waiting for something other than the harvester for more than a moment."""
         return pass_.is_suspended and time.monotonic() - pass_.stepped_at > _STUCK_SECONDS
 
-    def nudge(self) -> None:
-        """A cursor has moved, so there may be room to harvest."""
+    def wake(self) -> None:
+        """Makes the loop ask the schedule again, as when a cursor has moved and there may be room to harvest."""
         self._wanted.set()
 
     async def wait_for_step(self, seconds: float) -> None:
@@ -181,14 +184,14 @@ class HarvestLoop:
     def _suspend(self, pass_: Pass, until: Future[Any]) -> None:
         def resume() -> None:
             pass_.is_suspended = False
-            self.nudge()
+            self.wake()
 
-        def wake(_: Future[Any]) -> None:
+        def resume_soon(_: Future[Any]) -> None:
             with contextlib.suppress(RuntimeError):  # The server has stopped.
                 loop.call_soon_threadsafe(resume)
 
         loop, pass_.is_suspended = asyncio.get_running_loop(), True
-        until.add_done_callback(wake)
+        until.add_done_callback(resume_soon)
 
 
 async def wait_at_most(seconds: float, event: asyncio.Event) -> None:

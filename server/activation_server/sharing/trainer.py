@@ -61,7 +61,7 @@ class Trainer:
         self._loop.refusals.pop(self.cursor, None)
         if self.cursor in self._schedule.cursors:
             self._schedule.leave(self.cursor)
-            self._loop.nudge()
+            self._loop.wake()
 
     def place(self) -> Position:
         """Where the next row will be read. A trainer that gave no start is given one now."""
@@ -76,7 +76,7 @@ class Trainer:
             self._join()
             self._schedule.settle(time.monotonic())  # At once, before the window that has it can move on.
 
-    def note_reading(self) -> None:
+    def mark_active(self) -> None:
         """Counts the trainer as active though it asks for no rows, as while it evaluates or reads other shards."""
         self.cursor.read_at = time.monotonic()
 
@@ -124,7 +124,7 @@ class Trainer:
     def _join(self) -> None:
         self._loop.stream.check(self.cursor.position)
         self._schedule.join(self.cursor, time.monotonic())
-        self._loop.nudge()
+        self._loop.wake()
 
     def _read(self, max_rows: int) -> Rows | Wait:
         cursor = self.cursor
@@ -135,7 +135,7 @@ class Trainer:
             return rows
         if cursor in self._loop.refusals:
             raise copy.copy(self._loop.refusals[cursor])  # Several trainers may share it.
-        self._loop.nudge()
+        self._loop.wake()
         found = self._schedule.read(cursor, max_rows, time.monotonic())
         self.has_reached_the_end = found is Wait.END
         if not cursor.is_waiting:
