@@ -14,6 +14,7 @@ PARTS = {
     "paces": "fast trainers beside a slow one",
     "memory": "the shuffle buffer's peak",
     "tokenizing": "tokens a second from text",
+    "mixing": "mixing a whole local source, at 400 MB and 4 GB",
     "shards": "two shards on Ray, with no network but loopback",
     "relay": "eight trainers behind a relay, over a link that carries 1.5 streams",
     "latency": "the wire with 10 ms of round trip; needs root, so it runs only if named",

@@ -1,4 +1,4 @@
-"""How fast text becomes sequences, and whether start-up grows with the corpus."""
+"""How fast text becomes sequences, and whether the start grows with a streamed corpus."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ def run(rounds: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         paths = {megabytes: Path(folder, f"{megabytes}.jsonl") for megabytes in SIZES_MB}
         for megabytes, path in paths.items():
-            _write_corpus(path, megabytes)
+            write_corpus(path, megabytes)
         for _, megabytes in itertools.product(range(rounds), SIZES_MB):
             # A new process for each, or the first one's peak would hide the second's.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -76,7 +76,7 @@ def measure_conversations(rounds: int, sequences: int = TIMED_SEQUENCES) -> str:
     return verdict("tokens/s from conversations", Samples(rates), at_least=TARGET_TOKENS_PER_SECOND, spec=",.0f")
 
 
-def _write_corpus(path: Path, megabytes: int) -> None:
+def write_corpus(path: Path, megabytes: int) -> None:
     """The demo's prose and code, over and over."""
     tables = [PythonTexts(source["path"]) for source in demo_sources()]
     records = (json.dumps({"text": table.row(index).value}) + "\n" for table in tables for index in range(table.size))
@@ -89,17 +89,22 @@ def _write_corpus(path: Path, megabytes: int) -> None:
 def _measure(path: Path, sequences: int = TIMED_SEQUENCES) -> tuple[float, float, int]:
     """Seconds to the first sequence, tokens a second from a cold start, and the process's peak bytes."""
     models = [MODEL, CHAT_MODEL] if path.stem == "conversations" else [MODEL]
-    config = Config(models=models, hook_point="unused", data=[str(path)], state_dir=path.with_suffix(".state"))
+    config = Config(
+        models=models,
+        hook_point="unused",
+        data=[{"path": str(path), "streaming": True}],
+        state_dir=path.with_suffix(".state"),
+    )
     vocabulary = load_vocabulary(config, resolve_checkpoints(config))
     start = time.perf_counter()
     with closing(open_corpus(config, vocabulary)) as corpus:
         tokens = len(corpus.train.get(0).ids)
         first = time.perf_counter() - start
         tokens += sum(len(corpus.train.get(index).ids) for index in range(1, sequences))
-        return first, tokens / (time.perf_counter() - start), _peak_bytes()
+        return first, tokens / (time.perf_counter() - start), peak_bytes()
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     status = Path("/proc/self/status")
     if status.exists():  # On Linux, ru_maxrss starts from the parent's peak.
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])

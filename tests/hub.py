@@ -31,7 +31,7 @@ class _Fault:
     times: int | None
     after: int
     matching: str
-    retry_after: int | None
+    headers: dict | None
 
 
 class Hub:
@@ -60,12 +60,12 @@ class Hub:
         self._revisions.setdefault((kind, name), {}).update({ref: commit, commit: commit})
         return commit
 
-    def fail(self, kind=503, times=None, after=0, matching="", retry_after=None):
+    def fail(self, kind=503, times=None, after=0, matching="", headers=None):
         """Replaces any earlier fault. `kind` is a status, DROP or CUT.
 
         Of the requests in whose "GET /path" the pattern `matching` is found, `after` pass, and then `times` fail.
         """
-        self._fault = _Fault(kind, times, after, matching, retry_after)
+        self._fault = _Fault(kind, times, after, matching, headers)
 
     def recover(self):
         self._fault = None
@@ -196,7 +196,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault and fault.kind == DROP:
             return None
         if fault and not self.is_cut:
-            return self.reply(fault.kind, headers={"Retry-After": fault.retry_after} if fault.retry_after else {})
+            return self.reply(fault.kind, headers=fault.headers)
         if not (route := _API.fullmatch(unquote(url.path)) or _FILE.fullmatch(unquote(url.path))):
             return self.reply(404)
         kind, name, action, revision, path = route.groups()

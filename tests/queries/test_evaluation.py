@@ -73,7 +73,7 @@ def config(folder):
     return {
         "models": [str(folder / "gpt2"), str(folder / "gemma2")],
         "hook_point": "blocks.1.hook_resid_post",
-        "data": [str(folder / "text.txt"), str(folder / "chat.jsonl")],
+        "data": [{"path": str(folder / "text.txt"), "sample_by": "line", "weight": 1}, str(folder / "chat.jsonl")],
         **{"seq_len": 48, "packing": True, "batch_size": 16, "buffer_mult": 8, "validation_rows": 250},
         **{"normalize": [3.0, 0.25], "evaluation": True, "stall_timeout": 1, "window_bytes": 4096, "max_passes": 1},
         **{"dtype": "float32", "device": "cpu", "state_dir": str(folder / "state")},

@@ -153,7 +153,7 @@ def test_a_fault_in_the_middle_of_the_data_is_never_an_early_end(tmp_path, corpu
     with open(path, "a") as file:
         file.write('{"text": broken}\n{"text": "more"}\n')
     for _ in range(2):
-        train = corpus_of(path).train
+        train = corpus_of({"path": path, "streaming": True}).train
         for read in (train.count, train.get):
             with pytest.raises(InputError, match="line 201, is not valid JSON"):
                 read(10_000)
@@ -164,7 +164,7 @@ def test_a_fault_in_the_middle_of_the_data_is_never_an_early_end(tmp_path, corpu
 def test_a_file_that_shrinks_while_it_is_read_is_never_an_early_end(tmp_path, corpus_of):
     path = tmp_path / "a.txt"
     path.write_text("\n".join(numbered(2000)))
-    train = corpus_of(str(path)).train
+    train = corpus_of({"path": str(path), "sample_by": "line", "streaming": True}).train
     os.truncate(path, 100)
     with pytest.raises(InputError, match="has changed since the server started"):
         train.count(10**9)

@@ -9,13 +9,15 @@ import pytest
 from activation_server.commands.tokens import report_tokens
 from activation_server.config import Config
 from activation_server.errors import InputError
-from tests.tiny import BOS, EOS, PAD
+from tests.sources.helpers import write_documents
+from tests.tiny import BOS, EOS, PAD, byte_tokenizer
 from tests.tokens.helpers import (
     everything,
     ids_of,
     numbered,
     plain,
     rows,
+    save_weightless,
     served,
     tokens_of,
     write_jsonl,
@@ -47,14 +49,52 @@ def test_the_mix_is_within_a_point_in_kept_tokens(tmp_path, corpus_of):
 
 def test_the_epoch_ends_with_the_first_source_to_run_out(tmp_path, corpus_of, caplog):
     caplog.set_level(logging.INFO)
-    corpus = corpus_of(write_pairs(tmp_path / "long.jsonl", 3, 50), write_pairs(tmp_path / "short.jsonl", 4, 5))
+    corpus = corpus_of(
+        {"path": write_pairs(tmp_path / "long.jsonl", 3, 50), "weight": 1}, write_pairs(tmp_path / "short.jsonl", 4, 5)
+    )
     assert Counter(row[1] for row in rows(corpus.train)) == {3: 6, 4: 5}
     corpus.close()
-    assert f"11 sequences: it ends when data '{tmp_path}/short.jsonl' does" in caplog.text
+    assert f"11 sequences: it ends with data '{tmp_path}/short.jsonl'" in caplog.text
+    assert f"about 88% of data '{tmp_path}/long.jsonl' will not be read" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["b.jsonl", "b.jsonl.gz", "b.parquet"])
+def test_with_no_weights_every_document_is_served_once_and_the_mix_is_even(tmp_path, corpus_of, small_steps, name):
+    texts = numbered(40, "a"), numbered(360, "b")
+    data = [write_documents(tmp_path / each, part) for each, part in zip(["a.jsonl", name], texts, strict=True)]
+    corpus_of(*data).close()  # The second start goes on from the token log.
+    corpus = corpus_of(*data)
+    train = everything(corpus.train)
+
+    assert served(corpus.train) == tokens_of(texts[0] + texts[1])
+    assert [share_of(data[0], part) for part in (train[:100], train[-100:])] == pytest.approx([0.1, 0.1], abs=0.03)
+    assert share_of(data[0], everything(corpus_of(*data, validation_rows=1500).validation)) == pytest.approx(
+        0.1, abs=0.03
+    )
+
+
+def test_a_repeating_source_among_several_needs_weights():
+    with pytest.raises(ValueError, match=r"repeat = true.*weight"):
+        Config(models=["a"], hook_point="b", data=["c", {"path": "d", "repeat": True}])
+
+
+@pytest.mark.parametrize("kind", ["text", "weighted", "tokens"])
+def test_the_rows_of_an_epoch_are_estimated_and_then_exact(tmp_path, corpus_of, small_steps, kind):
+    data = [write_texts(tmp_path / "a.jsonl", numbered(600))]
+    if kind == "weighted":
+        data.append({"path": write_texts(tmp_path / "b.jsonl", numbered(50)), "weight": 0.5, "repeat": True})
+    elif kind == "tokens":
+        data = [write_npy(tmp_path / "a.npy", [[BOS] + [5] * 15] * 300)]
+    corpus = corpus_of(*data)
+    estimate, is_exact = corpus.epoch_rows()
+    rows = len(served(corpus.train))
+
+    assert not is_exact and estimate == pytest.approx(rows, rel=0.25)
+    assert corpus.epoch_rows() == (rows, True)
 
 
 def test_a_repeating_source_is_served_whole_before_it_starts_again(tmp_path, corpus_of):
-    short = {"path": write_pairs(tmp_path / "short.jsonl", 4, 10), "repeat": True}
+    short = {"path": write_pairs(tmp_path / "short.jsonl", 4, 10), "repeat": True, "weight": 1}
     train = corpus_of(write_pairs(tmp_path / "long.jsonl", 3, 30), short).train
     numbers = [ids[2] for ids, _ in plain(train) if ids[1] == 4]
     laps = [tuple(numbers[start : start + 10]) for start in (0, 10, 20)]
@@ -91,7 +131,7 @@ def test_no_piece_of_a_held_out_row_is_trained_on(tmp_path, corpus_of):
 
 def test_held_out_text_is_in_no_lap_and_no_copy_of_any_source(tmp_path, corpus_of, small_steps):
     letters = [letter * 9 for letter in "abcdefghijklmnopqrst"]
-    small = {"path": write_texts(tmp_path / "small.jsonl", letters), "repeat": True}
+    small = {"path": write_texts(tmp_path / "small.jsonl", letters), "repeat": True, "weight": 1}
     corpus = corpus_of(small, write_texts(tmp_path / "large.jsonl", letters * 6), validation_rows=60)
     validation, train = set(served(corpus.validation)) - {EOS}, set(served(corpus.train)) - {EOS}
     assert len(served(corpus.validation)) >= 60
@@ -135,7 +175,15 @@ def test_the_report_prints_the_mix_and_saves_counts(tmp_path, base, capsys):
         {"id": ids_of("b")[0], "count": 2, "text": "b"},
     ]
     printed = capsys.readouterr().out
-    for part in ("2 sequences, 14 tokens", "100.0% (asked 100.0%)", "documents_empty: 1", "'<bos>"):
+    for part in (
+        "2 sequences, 14 tokens",
+        "100.0%, 14 tokens",
+        "shuffled as a whole",
+        "9 bytes",
+        "line 1",
+        "documents_empty: 1",
+        "'<bos>",
+    ):
         assert part in printed
     assert "\x1b" not in printed
 
@@ -143,3 +191,16 @@ def test_the_report_prints_the_mix_and_saves_counts(tmp_path, base, capsys):
     assert sum(entry["count"] for entry in json.loads((tmp_path / "counts.json").read_text())) == 7
     with pytest.raises(InputError, match="folder that exists"):
         report_tokens(config, tmp_path / "missing" / "counts.json", 1, None)
+
+
+def test_the_report_says_what_weights_leave_unread_and_points_out_a_repeated_system_prompt(tmp_path, base, capsys):
+    template = "[system]the same long prompt{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    model = save_weightless(tmp_path / "model", byte_tokenizer(chat_template=template))
+    chats = [{"messages": [{"role": "user", "content": f"{number:03}"}]} for number in range(400)]
+    data = [{"path": write_jsonl(tmp_path / f"{count}.jsonl", chats[:count]), "weight": 1} for count in (100, 400)]
+
+    report_tokens(Config(models=[model], hook_point="unused", data=data, state_dir=tmp_path), tmp_path / "out", 1, None)
+
+    printed = capsys.readouterr().out
+    assert "About 75% of it will not be read" in printed and printed.count("will not be read") == 1
+    assert 'roles = ["user", "assistant"' in printed

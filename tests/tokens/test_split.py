@@ -79,8 +79,8 @@ def test_a_shard_tokenizes_only_its_own_documents(tmp_path, corpus_of, monkeypat
 
 def test_blank_documents_move_nothing_to_another_shard_and_are_counted_once(tmp_path, shards_of):
     spaced = [each for number, text in enumerate(TEXTS) for each in [""] * (number % 3) + [text]]
-    clean = shards_of(3, write_texts(tmp_path / "clean.jsonl", TEXTS))
-    found = shards_of(3, write_texts(tmp_path / "spaced.jsonl", spaced))
+    clean = shards_of(3, {"path": write_texts(tmp_path / "clean.jsonl", TEXTS), "streaming": True})
+    found = shards_of(3, {"path": write_texts(tmp_path / "spaced.jsonl", spaced), "streaming": True})
 
     assert [plain(shard.train) for shard in found] == [plain(shard.train) for shard in clean]
     assert sum(shard.counts().get("documents_empty", 0) for shard in found) == len(spaced) - len(TEXTS)
@@ -90,7 +90,7 @@ def test_blank_documents_move_nothing_to_another_shard_and_are_counted_once(tmp_
 def test_a_shard_continues_its_log_wherever_it_stopped(shard, tmp_path, corpus_of):
     data = [
         write_texts(tmp_path / "a.jsonl", [each for text in numbered(300) for each in (text, "")]),
-        {"path": write_texts(tmp_path / "b.jsonl", numbered(11, "b")), "repeat": True},
+        {"path": write_texts(tmp_path / "b.jsonl", numbered(11, "b")), "repeat": True, "weight": 1},
     ]
     expected = plain(corpus_of(*data, shards=3, shard=shard, state_dir=tmp_path / "undisturbed").train)
 

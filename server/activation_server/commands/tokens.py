@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from activation_client.core.layout import ROLES
 from activation_server.commands.settings import config_from
-from activation_server.config import Config
-from activation_server.errors import InputError, one_line
+from activation_server.config import Config, Source
+from activation_server.errors import InputError, one_line, printable
 from activation_server.harvest.plan import plan_harvest
 from activation_server.models.checkpoints import Checkpoint, resolve_checkpoints
 from activation_server.tokens.corpus import open_corpus
@@ -23,10 +23,11 @@ from activation_server.tokens.mixing import shares
 from activation_server.tokens.packing import count_groups, sparse_buffer_remedy
 from activation_server.tokens.roles import TEMPLATE_ROLE
 from activation_server.tokens.sequences import TokenSequence
-from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
+from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally, unread_shares
 from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
 
 _SAMPLE_TOKENS = 64
+_LARGE_BOILERPLATE = 0.2
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -74,14 +75,15 @@ def report_tokens(
         lengths.append(read)
 
     print(f"{sum(lengths):,} sequences, {kept.sum():,} tokens served")
-    _print_mix(config, kept)
+    totals = [functools.reduce(operator.add, parts) for parts in zip(*tallies, strict=True)]
+    _print_mix(config, kept, corpus.shuffles, totals)
     _print_fill(config, corpus.packing, int(kept.sum()), sizes)
     print("\nSamples")
     for _, sequence in sorted(samples.items()):
         _print_sample(vocabulary, sequence)
     print("\nLeft out" + (" (in all the data read so far, which may be more)" if max_sequences in lengths else ""))
-    for table, parts in zip(config.data, zip(*tallies, strict=True), strict=True):
-        _print_tally(table.path, functools.reduce(operator.add, parts))
+    for table, tally in zip(config.data, totals, strict=True):
+        _print_tally(table.path, tally)
     saved = _save(out, vocabulary, frequencies, min_count)
     _show(f"\nSaved the counts of {saved:,} ids, each served at least {min_count:,} times, to {str(out)!r}")
 
@@ -92,12 +94,31 @@ def _show(line: str) -> None:
     print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _print_mix(config: Config, kept: np.ndarray) -> None:
+def _print_mix(config: Config, kept: np.ndarray, shuffles: list[str], tallies: list[Tally]) -> None:
+    """`kept` has the served tokens of each source and role."""
     print("\nMix")
-    for source, share, roles in zip(config.data, shares([each.weight for each in config.data]), kept, strict=True):
-        _show(f"  {source.path!r}: {roles.sum() / max(1, kept.sum()):.1%} (asked {share:.1%}), {roles.sum():,} tokens")
-        print(f"    {_role_shares(roles)}")
+    is_weighted = bool(config.weights and len(config.data) > 1)
+    unread = unread_shares(config.data, tallies)
+    for index, (source, roles, tally) in enumerate(zip(config.data, kept, tallies, strict=True)):
+        asked = f" (asked {shares(config.weights or [])[index]:.1%})" if is_weighted else ""
+        _show(f"  {source.path!r}: {roles.sum() / max(1, kept.sum()):.1%}{asked}, {roles.sum():,} tokens")
+        print(f"    Shuffle: {shuffles[index]}")
+        if size := tally.longest[0]:
+            _show(f"    Longest document: about {size:,} bytes, in {printable(tally.longest[1].rstrip(','))}")
+        print(f"    Roles: {_role_shares(roles)}")
+        _print_boilerplate(source, roles)
+        if is_weighted and (share := unread[index] or 0) >= 0.005:
+            print(f"    About {share:.0%} of it will not be read. Raise its weight, or leave all weights out.")
     print(f"\nRoles\n  {_role_shares(kept.sum(axis=0))}")
+
+
+def _print_boilerplate(source: Source, roles: np.ndarray) -> None:
+    share = (roles[ROLES.index("system")] + roles[TEMPLATE_ROLE]) / max(1, roles.sum())
+    if share >= _LARGE_BOILERPLATE and source.roles is None:
+        print(
+            f"    {share:.0%} of its rows are system prompts and markup, which may be alike in every conversation.\n"
+            '    To leave them out, set roles = ["user", "assistant", "tool"].'
+        )
 
 
 def _role_shares(counts: np.ndarray) -> str:

@@ -51,10 +51,12 @@ Format = Literal["text", "json", "csv", "parquet", "arrow"]
 
 
 class Source(Table):
+    """One `[[data]]` table."""
+
     path: Name
     """A file, folder, glob or hub data set."""
-    weight: Positive = 1.0
-    """This source's share of the kept tokens, relative to the others'."""
+    weight: Positive | None = None
+    """This source's share of the kept tokens. If no source has one, every document of each is served once."""
     repeat: bool = False
     """Start again, in a new order, instead of ending the epoch."""
     column: Name | None = None
@@ -77,19 +79,21 @@ class Source(Table):
     """A hub data set's configuration."""
     revision: Name | None = None
     """A hub branch, tag or commit."""
-    streaming: bool = True
-    """If false, download a hub data set and shuffle all of it."""
+    streaming: bool | None = None
+    """Read the files from front to back, instead of mixing all of them. By default, true only for a hub data set."""
+    max_skipped: Annotated[float, BeforeValidator(_refuse_bool), Field(ge=0, le=1)] = 0.01
+    """The stream stops when clearly more than this share of the documents cannot be read or rendered."""
 
     format: Format | None = None
     """How to read local files, if their names do not say."""
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """The character between CSV fields. By default a comma, or a tab in .tsv files."""
-    quoting: bool = True
-    """If false, a quotation mark in a CSV or TSV file is a character like any other."""
+    quoting: bool | None = None
+    """If false, a quotation mark in CSV is plain text. If true, even a quotation that looks like rows is trusted."""
     dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
     """The type of the ids in a token file that has no header."""
     sample_by: Literal["line", "paragraph", "document"] | None = None
-    """What one document of a text file is: a line (the default), a paragraph, or the whole file."""
+    """What one document of a text file is: a line, a paragraph or the whole file. By default, running text."""
 
     @model_validator(mode="before")
     @classmethod
@@ -240,6 +244,11 @@ class Config(Table):
             raise ValueError(f"hook_point is missing: give it at the top level, or for model {lacking[0]!r}")
         if isinstance(self.normalize, list) and self.n_sites not in (None, len(self.normalize)):
             raise ValueError(f"normalize lists {len(self.normalize)} factors, but there are {self.n_sites} sites")
+        if self.weights is None and (repeating := [source.label for source in self.data if source.repeat]):
+            raise ValueError(
+                f"{repeating[0]} has repeat = true, so it has no size that could decide its share. Give the [[data]] "
+                "tables a weight each: weight = 1 in all of them means equal shares of the tokens"
+            )
         for key in ("chat_model", "tokenizer_model"):
             if (getattr(self, key) or 0) >= len(self.models):
                 raise ValueError(f"{key} = {getattr(self, key)}, but the models are 0 to {len(self.models) - 1}")
@@ -250,6 +259,13 @@ class Config(Table):
         """None if a `*` makes it depend on the models."""
         hooks = [hook for model in self.models for hook in model.hook_point or self.hook_point]
         return None if any("*" in hook for hook in hooks) else len(hooks)
+
+    @property
+    def weights(self) -> list[float] | None:
+        """The sources' weights. None for several sources that have none, whose shares go by their bytes."""
+        if len(self.data) > 1 and not any(source.weight for source in self.data):
+            return None
+        return [source.weight or 1.0 for source in self.data]
 
     def devices_of(self, model: Model) -> list[str]:
         """Empty if the choice is left to the server."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from activation_server.errors import InputError
-from activation_server.sources.documents import Document
+from activation_server.sources.documents import Document, Identity
 from activation_server.sources.tables import IndexedDocuments
 from activation_server.storage.digests import digest_json
 
@@ -20,6 +20,8 @@ def demo_sources() -> list[dict[str, Any]]:
 
 
 class PythonTexts(IndexedDocuments):
+    """One of the built-in sources, in passages."""
+
     def __init__(self, path: str) -> None:
         readers = {"python:docs": _topics, "python:stdlib": _modules}
         if path not in readers:
@@ -28,7 +30,7 @@ class PythonTexts(IndexedDocuments):
         # Several topics quote the same sections.
         self._passages = list(dict.fromkeys(passage for text in readers[path]() for passage in _passages(text)))
         self.size = len(self._passages)
-        self.identity = "python:" + digest_json(self._passages)
+        self.identity = Identity("python:" + digest_json(self._passages))
 
     def row(self, index: int) -> Document:
         return Document(self._passages[index], self._label)

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,17 +15,38 @@ from activation_server.sources.conversations import Conversation, answer_column,
 ATTENTION_COLUMN = "attention_mask"
 MAX_CHARACTERS = 32_000_000
 """In one document. A tokenizer takes over 100 bytes of memory for each, and a text cut in two may give other ids."""
+MAX_RECORD_CHARACTERS = 2 * MAX_CHARACTERS
+"""In one line or record of a file, with its markup and its other columns. No more of it is read."""
 _LIST_COLUMNS = ("input_ids", "tokens", "token_ids", "messages", "conversation", "conversations")
 _USUAL_COLUMNS = ("text", "content", *_LIST_COLUMNS)
 
 Kind = Literal["text", "conversation", "tokens"]
-Bookmark = tuple[int, int, int, int]
-"""A place in a source's order. Only the source knows what the numbers mean."""
-START: Bookmark = (0, 0, 0, 0)
+
+
+class Bookmark(NamedTuple):
+    """A place in a source's order. A table uses only `taken`."""
+
+    fill: int = 0
+    """Of the document buffer."""
+    part: int = 0
+    """The file or block in which that fill began, by its place in the order."""
+    row: int = 0
+    """How many of that part's records came before the fill."""
+    taken: int = 0
+    """How many documents of the fill have been given."""
+    waiting: int = 0
+    """At most this many more belong to the fill. This and `cluster` are only for judging `max_skipped`."""
+    cluster: int = 1
+    """About how many neighbouring records were drawn together, and so may share a fault."""
+
+
+START = Bookmark()
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
+    """One record of a source, as it was read."""
+
     value: str | list[dict[str, Any]] | np.ndarray | None
     """Text, a conversation or token ids. None if it is empty."""
     where: str
@@ -33,6 +55,8 @@ class Document:
     """How many ids its attention mask removed, if it had one."""
     tools: list[Any] | None = None
     """Those that a conversation's assistant may call."""
+    fault: str | None = None
+    """Why it has no value, if it is not empty but could not be read."""
 
     @property
     def kind(self) -> Kind:
@@ -66,12 +90,35 @@ class Document:
 EMPTY = Document(None, "")
 
 
-class Documents(Protocol):
-    identity: str
-    """Names the content, for the fingerprint."""
+class Identity(NamedTuple):
+    """What tells one source's content from another's."""
 
+    content: str
+    """A hub data set's commit, or a digest of local files' sizes and of samples of their bytes."""
+    digest: str | None = None
+    """Of all of the local files' bytes, unless reading them would make the start too slow."""
+    stamps: str | None = None
+    """Without `digest`, the local files' sizes and times. They are in the names of caches, but not the fingerprint."""
+
+
+class Documents(ABC):
+    """One split of a source, opened. The same key always gives the same order, from any bookmark that it gave."""
+
+    identity: Identity
+    resolved: Mapping[str, object] = {}
+    """What the source's unset keys resolve to, for the fingerprint."""
+    shuffle = "shuffled as a whole"
+    """How far its documents are mixed, in words."""
+    tokenizer: str | None = None
+    """The tokenizer that the data's own metadata names."""
+
+    @abstractmethod
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
         """Every document from `start` on, each with the bookmark that follows it."""
+
+    @abstractmethod
+    def total_bytes(self) -> int | None:
+        """About the sum of the documents' `size`. None if only reading all of them would tell."""
 
 
 def matching_columns(names: Sequence[str], wanted: str | None) -> list[str]:
@@ -143,8 +190,9 @@ def make_document(value: object, column: str, where: str, attention: object = No
 
 def too_long(where: str) -> InputError:
     return InputError(
-        f"{where} has a document of more than {MAX_CHARACTERS:,} characters, which is the limit, because tokenizing "
-        "it would take gigabytes of memory. Turn it into shorter documents, or tokenize it beforehand."
+        f"{where} has a document of more than {MAX_CHARACTERS:,} characters, or a record of twice as many. That is the "
+        "limit, because tokenizing it would take gigabytes of memory. Turn it into shorter documents, or tokenize it "
+        "beforehand."
     )
 
 
@@ -180,17 +228,13 @@ class Turn:
     shard: int = 0
     shards: int = 1
 
-
-class ShardDocuments:
-    def __init__(self, documents: Documents, turn: Turn) -> None:
-        self.identity = documents.identity
-        self._documents, self._turn = documents, turn
-
-    def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
-        """`start` must be `START`, or follow one of this shard's documents that is not empty."""
-        until_turn = self._turn.shard if start == START else self._turn.shards - 1
-        for document, bookmark in self._documents.shuffled(key, start):
-            if not until_turn:
+    def own(self, documents: Documents, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
+        """This shard's documents. `start` must be `START`, or follow one of them that has a value."""
+        until_turn = self.shard if start == START else self.shards - 1
+        for document, bookmark in documents.shuffled(key, start):
+            if document.value is None:  # It takes no turn, so blank lines move nothing to another shard.
+                is_own = bookmark.taken % self.shards == self.shard
+            else:
+                is_own, until_turn = not until_turn, (until_turn - 1) % self.shards
+            if is_own:
                 yield document, bookmark
-            if document.value is not None:  # An empty one takes no turn, so blank lines move nothing to another shard.
-                until_turn = (until_turn - 1) % self._turn.shards

@@ -2,65 +2,129 @@
 
 import glob
 import logging
+import os
 import re
 from pathlib import Path
 
 from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.sources.formats import FORMATS, is_code, suffix_of
+from activation_server.sources.formats import format_of, is_code, suffix_of
 
 logger = logging.getLogger(__name__)
 
 _TRAINING = ("train", "training")
 _USUAL_HELD_OUT = ("test", "validation", "valid", "val", "dev")
 _HELD_OUT = (*_USUAL_HELD_OUT, "testing", "eval", "evaluation", "heldout", "held_out", "held-out", "holdout")
-_OFTEN_NOT_DATA = {".pth", ".npz", ".safetensors", ".bin", ".pq", ".feather", ".arrows", ".ipc"}
-_METADATA = re.compile(
-    r"(.*/)?("
-    r"(dataset_infos?|dataset_dict|dataset[-_]metadata|datapackage|croissant|sae_lens|state|config|meta|metadata"
-    r"|manifest|index|info|stats|statistics|schema|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab"
-    r"|.*[._-](meta|metadata|manifest|stats))\.json"
-    r"|(readme|licen[sc]e|copying|notice|citation|changelog|checksums?|(md5|sha\d+)sums?)(\.(txt|md|rst|cff))?"
-    r"|(merges|vocab|requirements)\.txt|_success|_metadata|_common_metadata|(__macosx|_delta_log)/.*"
-    r")",
+_TOOL_FOLDERS = re.compile(
+    r"\.(git|github|gitlab|circleci|hg|svn|dvc|cache|huggingface|ipynb_checkpoints|venv|tox|idea|vscode|\w+_cache)"
+    r"|__pycache__|__macosx|_delta_log",
     re.IGNORECASE,
 )
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|dataset[-_]metadata|datapackage|croissant|sae_lens|tokenizer|tokenizer_config"
+    r"|special_tokens_map|added_tokens|vocab|package|package-lock|tsconfig)\.json"
+    r"|(readme|licen[sc]e|copying|notice|authors|citation|changelog|checksums?|(md5|sha\d+)sums?)(\.(txt|md|rst|cff))?"
+    r"|(merges|vocab|requirements)\.txt|meta\.pkl|_success|_metadata|_common_metadata|py\.typed|thumbs\.db|desktop\.ini"
+    r"|.*\.(crc|md5|sha\d+|idx|lock|dvc)",
+    re.IGNORECASE,
+)
+_MAYBE_METADATA = re.compile(r"(state|config|index|info|stats|statistics|schema|(.*\.)?(meta|metadata|manifest))\.json")
+_RECORDS = re.compile(rb'\A\W*\[\s*\{|\}\s*\n\{|"(text|content|messages)"\s*:\s*["\[]')
+_NO_TEXT = {".png", ".jpg", ".jpeg", ".gif", ".svg", ".ico", ".webp", ".ttf", ".woff", ".woff2", ".mp3", ".mp4", ".wav"}
+_NO_TEXT |= {".pyc", ".so", ".o", ".a", ".dll", ".dylib", ".exe", ".class"}
+_OFTEN_WEIGHTS = {".pth", ".npz", ".safetensors", ".bin"}
 
 
 def folder_files(source: Source, folder: Path, split: str | None) -> list[Path]:
-    """The files of the folder that hold the split's data."""
-    # Unlike Path.rglob, this follows linked folders and leaves out hidden files.
-    names = sorted(Path(name) for name in glob.glob("**", root_dir=folder, recursive=True))
-    names = [name for name in names if not (folder / name).is_dir()]
-    data = _data(source, names)
-    chosen = _split(source, data, split)
-    if others := sorted(set(names) - set(data)):
-        logger.warning(
+    """The files of the folder that hold the split's data. A file that may be data is read, or the user is asked."""
+    names = _walk(folder)
+    visible = [name for name in names if not _is_hidden(name)]
+    data, unclear = _data(source, folder, visible)
+    if data and unclear:
+        raise InputError(
+            f"{source.label} has {str(unclear[0])!r} beside {str(data[0])!r}, and its name does not tell whether it is "
+            f'more of the data. To read such files too, set format = "{format_of(data[0])}". To leave them out, set '
+            f"path = {_pattern(source, data)!r}{_split_advice(data)}."
+        )
+    if data and (hidden := [name for name in names if _is_hidden(name) and _may_be_data(name, data[0])]):
+        raise InputError(
+            f"{source.label} has the hidden file {str(hidden[0])!r}, which may be data or may be left over. To read "
+            f"it, rename it or give it a [[data]] table. To leave it out, set path = {_pattern(source, data)!r}"
+            f"{_split_advice(data)}."
+        )
+    if data and (others := sorted(set(names) - set(data))):
+        logger.info(
             "%s: %d files such as %r are not data, and are not read.", source.label, len(others), str(others[0])
         )
+    return [folder / name for name in split_files(source, data or unclear, split)]
+
+
+def split_files(source: Source, data: list[Path], split: str | None) -> list[Path]:
+    """Those of the files whose relative paths say that they belong to the split."""
+    chosen = _split(source, data, split)
     if data and not chosen:
         raise InputError(f"{source.label} has no files for split {split or 'train'!r}. Put that word in their names.")
     if split is None and len(chosen) < len(data):
         logger.info("%s is divided into splits: reading the %d files of 'train'.", source.label, len(chosen))
-    return [folder / name for name in chosen]
+    return chosen
 
 
-def _data(source: Source, names: list[Path]) -> list[Path]:
+def _walk(folder: Path) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    names = []
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        folders[:] = [name for name in folders if not _TOOL_FOLDERS.fullmatch(name)]
+        relative = Path(parent).relative_to(folder)
+        names += [relative / name for name in files]
+    return sorted(names)
+
+
+def _data(source: Source, folder: Path, names: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The files that are data, and those that may be."""
+    names = [name for name in names if suffix_of(name.name) not in _NO_TEXT]
     if source.format == "text":  # Among prose or code, a README is a document like any other.
-        return names
-    others = _without_metadata(names)
+        return [name for name in names if suffix_of(name.name) not in _OFTEN_WEIGHTS] or names, []
+    others = [name for name in _without_metadata(names) if not _is_settings(folder / name)]
     if source.format:
-        return others or names
+        return others or names, []
     if source.dtype:
-        return _ending_in(others, [".bin"]) or _ending_in(others, [".npy"]) or others
-    # Weights and embeddings often lie beside the data, so their endings count only where there are no others.
-    usual = [suffix for suffix in FORMATS if suffix not in _OFTEN_NOT_DATA]
-    return _ending_in(others, usual) or _ending_in(others, list(FORMATS)) or _only_data(names)
+        return _ending_in(others, ".bin") or _ending_in(others, ".npy") or others, []
+    if not others:  # A lone `index.json` or `vocab.txt` can only be meant as the data.
+        return names if all(format_of(name) and suffix_of(name.name) != ".md" for name in names) else [], []
+    data = [name for name in others if format_of(name)]
+    if any(map(is_code, data)):
+        data = sorted({*data, *(name for name in names if format_of(name) == "text")})
+    elif usual := [name for name in data if suffix_of(name.name) not in _OFTEN_WEIGHTS]:
+        data = usual if any(suffix_of(name.name) != ".md" for name in usual) else data
+    if source.sample_by == "line" and (lists := _ending_in(_without_metadata(data), ".txt")):
+        return lists, sorted(set(_without_metadata(data)) - set(lists))  # Lines of code or Markdown are rarely meant.
+    return data, [name for name in others if not format_of(name)]
 
 
-def _only_data(names: list[Path]) -> list[Path]:
-    """A lone `index.json` or `vocab.txt` can only be meant as the data."""
-    return _ending_in(names, list(FORMATS)) if names == _ending_in(names, list(FORMATS)) else []
+def _is_hidden(name: Path) -> bool:
+    return any(part.startswith(".") for part in name.parts)
+
+
+def _may_be_data(hidden: Path, example: Path) -> bool:
+    if hidden.name.startswith("._") or _METADATA.fullmatch(hidden.name):  # macOS writes the first beside every file.
+        return False
+    if _is_hidden(hidden.parent):
+        return format_of(hidden) is not None
+    return suffix_of(hidden.name) == suffix_of(example.name) and not is_code(hidden)
+
+
+def _is_settings(path: Path) -> bool:
+    """Whether a file with a name such as `stats.json` holds no records."""
+    if not _MAYBE_METADATA.fullmatch(path.name.lower()):
+        return False
+    with path.open("rb") as file:
+        return not _RECORDS.search(file.read(1 << 16))
+
+
+def _split_advice(data: list[Path]) -> str:
+    return ' and split = "train"' if _seems_divided(data) else ""
 
 
 def _split(source: Source, data: list[Path], split: str | None) -> list[Path]:
@@ -87,7 +151,8 @@ def _split(source: Source, data: list[Path], split: str | None) -> list[Path]:
 
 
 def _seems_divided(data: list[Path]) -> bool:
-    return bool(_within(data, "train") and _within(data, *_USUAL_HELD_OUT))
+    places = [name.parent if is_code(name) else name for name in data]
+    return bool(_within(places, "train") and _within(places, *_USUAL_HELD_OUT))
 
 
 def _is_training(name: Path) -> bool | None:
@@ -112,11 +177,11 @@ def _without_validation(source: Source, names: list[Path], split: str | None) ->
 
 
 def _without_metadata(names: list[Path]) -> list[Path]:
-    return [name for name in names if not _METADATA.fullmatch(name.as_posix())]
+    return [name for name in names if not _METADATA.fullmatch(name.name)]
 
 
-def _ending_in(names: list[Path], suffixes: list[str]) -> list[Path]:
-    return [name for name in names if suffix_of(name.name) in suffixes]
+def _ending_in(names: list[Path], suffix: str) -> list[Path]:
+    return [name for name in names if suffix_of(name.name) == suffix]
 
 
 def _pattern(source: Source, data: list[Path]) -> str:

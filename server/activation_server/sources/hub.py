@@ -1,29 +1,28 @@
 """Hub data sets and `save_to_disk` folders. Only this module imports `datasets`, and only when it is needed."""
 
-import logging
+import dataclasses
+import glob
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import HfApi, hf_hub_download
-from huggingface_hub.errors import OfflineModeIsEnabled, RemoteEntryNotFoundError
+from huggingface_hub.errors import RevisionNotFoundError
 
 from activation_server.config import Source
 from activation_server.errors import InputError, one_line
 from activation_server.sources import sae_lens
-from activation_server.sources.documents import Document, Documents
+from activation_server.sources.documents import Documents, Identity
 from activation_server.sources.files import StreamedFiles
-from activation_server.sources.formats import FORMATS, DataFile, suffix_of
-from activation_server.sources.tables import IndexedDocuments
-from activation_server.storage import hub_client, outages
-from activation_server.storage.hub_client import HUB
+from activation_server.sources.formats import DataFile, format_of
+from activation_server.sources.local import open_local, resolve_text_keys
+from activation_server.sources.signatures import check_signature
+from activation_server.storage import hub_files, outages, revisions
 from activation_server.storage.local_file import LocalFile
 
-logger = logging.getLogger(__name__)
-
+_CARD_FILES = ["README.md", ".huggingface.yaml", "dataset_infos.json", ".gitattributes", sae_lens.FILE_NAME]
 # Settings in a data set's card that change what its files mean, and that only `datasets` itself applies.
 _CARD_SETTINGS = (
     *("field", "filters", "columns", "encoding", "keep_linebreaks"),
@@ -31,45 +30,25 @@ _CARD_SETTINGS = (
 )
 
 
-@dataclass(frozen=True)
-class Listing:
-    """One split of a hub data set at one commit. It is stored as a note, so a new field needs a default."""
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """One split of a hub data set at one commit, as its card describes it."""
 
-    identity: str
     commit: str
-    files: list[str]
-    """hf:// addresses, or with `streaming = false` the paths of the downloaded copy."""
-    separator: str | None = None
-    """This and `sample_by` are the card's."""
-    sample_by: str | None = None
-    tokenizer: str | None = None
+    name: str
+    """The subset and the split."""
+    sizes: dict[str, int]
+    """Of its files, by path, in the order of `datasets`."""
+    format: str
+    """The name of the builder that `datasets` would use."""
+    settings: dict[str, Any]
+    """Those of the builder that the card changes."""
+    tokenizer: str | None
     """The one that SAELens's metadata names."""
 
 
 class HubFiles(StreamedFiles):
-    def __init__(self, source: Source, listing: Listing) -> None:
-        card = {"separator": source.separator or listing.separator, "sample_by": source.sample_by or listing.sample_by}
-        source = source.model_copy(update=card)
-        warned: set[str] = set()
-        files = [DataFile(url, FORMATS[suffix_of(url)], source, None, warned) for url in listing.files]
-        super().__init__(files, listing.identity)
-        self.listing, self.tokenizer = listing, listing.tokenizer
-
-
-class HubTable(IndexedDocuments):
-    def __init__(self, features: Any, source: Source, listing: Listing) -> None:
-        from activation_server.sources.arrow_table import SavedTable  # It imports pyarrow.
-
-        files = [LocalFile(Path(path), "downloaded file") for path in listing.files]
-        self._table = SavedTable(features, files, source, listing.identity)
-        self.identity, self.size, self.listing = listing.identity, self._table.size, listing
-        self.tokenizer = listing.tokenizer
-
-    def row(self, index: int) -> Document:
-        return self._table.row(index)
-
-    def length_range(self) -> tuple[int, int] | None:
-        return self._table.length_range()
+    """A hub data set, streamed by our own readers. They can start at any file, and no library changes their order."""
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -77,109 +56,107 @@ def is_saved_dataset(path: Path) -> bool:
     return single or (path / "dataset_dict.json").is_file()
 
 
-def load_saved(source: Source, path: Path, split: str | None) -> tuple[Any, list[Path]]:
-    """One split of a `save_to_disk` folder, and its files."""
+def saved_files(source: Source, path: Path, split: str | None) -> list[Path]:
+    """The Arrow files of one split of a `save_to_disk` folder."""
     datasets = _import_datasets(source)
-    with _explained(f"{source.label} cannot be read as a save_to_disk folder"):
+    try:
         dataset = datasets.load_from_disk(str(path.absolute()), keep_in_memory=False)
+    except Exception as error:  # The errors of datasets and pyarrow share no base class.
+        for file in sorted(path.glob("**/*.arrow")):
+            check_signature(LocalFile(file, "data file"), "arrow")
+        raise InputError(f"{source.label} cannot be read as a save_to_disk folder: {one_line(error)}") from error
     if isinstance(dataset, datasets.DatasetDict):
         dataset = dataset[_choose_split(source, split, list(dataset))]
     elif split not in (None, "train"):
         raise InputError(f"{source.label} was saved without splits, so it has no split {split!r}.")
-    return dataset, [Path(file["filename"]) for file in dataset.cache_files]
+    if not dataset.cache_files:
+        raise InputError(f"{source.label} has no rows.")
+    return [Path(file["filename"]) for file in dataset.cache_files]
 
 
-def open_hub(source: Source, split: str | None) -> Documents:
-    """`datasets` finds the files of the subset and split at one commit. Streaming them is left to our own readers,
-    whose order no library version can change, and which can start at any file."""
-    builder = _find_builder(source)
-    if builder.repo_id is None:
-        raise InputError(f"{source.label} is neither a local path nor a data set on the Hugging Face Hub.")
-    identity = f"{source.path}@{builder.hash}/{builder.config.name}"  # A hub builder's hash is the commit.
-    if not builder.config.data_files:
-        _check_cached_copy(source, builder.hash, identity)
-    tokenizer = _named_tokenizer(source, builder) if builder.config.data_files else None
-    if not source.streaming:
-        with _explained(f"{source.label} cannot be downloaded"):
-            outages.retry(HUB, builder.download_and_prepare)
-            splits = builder.as_dataset()
-        split = _choose_split(source, split, list(splits))
-        paths = [file["filename"] for file in splits[split].cache_files]
-        listing = Listing(f"{identity}/{split}", builder.hash, paths, tokenizer=tokenizer)
-        return HubTable(splits[split].features, source, listing)
+def open_hub(source: Source, split: str | None, state_dir: Path) -> Documents:
+    _import_datasets(source)
+    with _explained(
+        f"{source.label} is not a local path (there is no {str(Path(source.path).absolute())!r}), and cannot be opened "
+        "on the Hugging Face Hub",
+        source,
+    ):
+        found = _find_split(source, split)
+    if split == source.split:
+        revisions.suggest_pin(source.label, "revision", source.revision, found.commit)
+    # A card's `sample_by` is the data set's own, so it is not in the fingerprint.
+    is_text = found.format == "text" and (source.sample_by or "sample_by" not in found.settings)
+    resolved = resolve_text_keys(source) if is_text else {}
+    if source.streaming is False:
+        with _explained(f"{source.label} cannot be downloaded", source):
+            documents = _download(source, found, state_dir)
+        resolved["streaming"] = False
+    else:
+        documents = _stream(source, found)
+    documents.identity = Identity(f"{source.path}@{found.commit}/{found.name}")
+    documents.resolved, documents.tokenizer = resolved, found.tokenizer
+    return documents
 
-    split = _choose_split(source, split, list(builder.config.data_files))
-    urls = sorted(builder.config.data_files[split])
-    card = _card_settings(builder.config)
-    obstacles = [f"card's setting {name!r}" for name in _CARD_SETTINGS if name in card]
-    obstacles += [f"file {url!r}" for url in urls if FORMATS.get(suffix_of(url)) in (None, "tensor")]
+
+def _find_split(source: Source, split: str | None) -> _Split:
+    """`datasets` chooses the files in a local outline of the repository: its card, and an empty file for each other."""
+    commit = hub_files.resolve(source.path, source.revision, "dataset")
+    archives = ["*.zip"] if source.streaming is False else []  # Their format is told by what they hold.
+    snapshot = hub_files.download(source.path, commit, _CARD_FILES + archives, "dataset")
+    sizes = hub_files.file_sizes(source.path, commit)
+    with tempfile.TemporaryDirectory() as temporary:
+        outline = Path(temporary, PurePosixPath(source.path).name).resolve()
+        for name in sizes:
+            (outline / name).parent.mkdir(parents=True, exist_ok=True)
+            if (snapshot / name).exists():
+                (outline / name).symlink_to(snapshot / name)
+            else:
+                (outline / name).touch()
+        builder = _import_datasets(source).load_dataset_builder(str(outline), source.subset, cache_dir=temporary)
+    config = builder.config
+    split = _choose_split(source, split, list(config.data_files))
+    paths = [Path(file).relative_to(outline).as_posix() for file in config.data_files[split]]
+    names = {field.name for field in dataclasses.fields(config)}
+    names -= {"name", "version", "data_dir", "data_files", "description"}
+    defaults = type(config)()
+    settings = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(defaults, name)}
+    metadata = snapshot / sae_lens.FILE_NAME
+    tokenizer = sae_lens.tokenizer_in(metadata.read_bytes()) if metadata.exists() else None
+    settings |= {"features": builder.info.features}
+    return _Split(
+        commit, f"{config.name}/{split}", {path: sizes[path] for path in paths}, builder.name, settings, tokenizer
+    )
+
+
+def _stream(source: Source, split: _Split) -> Documents:
+    formats = {path: format_of(PurePosixPath(path)) for path in sorted(split.sizes)}
+    obstacles = [f"card's setting {name!r}" for name in _CARD_SETTINGS if name in split.settings]
+    obstacles += [f"file {path!r}" for path, kind in formats.items() if kind in (None, "tensor")]
     if obstacles:
         raise InputError(f"{source.label} cannot be streamed, because of its {obstacles[0]}. Set streaming = false.")
-    separator = card.get("delimiter") or card.get("sep")
-    listing = Listing(f"{identity}/{split}", builder.hash, urls, separator, card.get("sample_by"), tokenizer)
-    return HubFiles(source, listing)
+    card = {"separator": split.settings.get("delimiter") or split.settings.get("sep")}
+    card["sample_by"] = split.settings.get("sample_by")
+    source = source.model_copy(update={key: getattr(source, key) or value for key, value in card.items()})
+    files = []
+    for path, kind in formats.items():
+        open_raw = partial(hub_files.RemoteFile, source.path, split.commit, path, split.sizes[path])
+        name = f"hf://datasets/{source.path}@{split.commit}/{path}"
+        files.append(DataFile(name, str(kind), source, split.sizes[path], open_raw))
+    return HubFiles(files)
 
 
-def open_listed(source: Source, listing: Listing) -> Documents:
-    """Asks the hub nothing."""
-    hub_client.install()
-    if source.streaming:
-        return HubFiles(source, listing)
-    datasets = _import_datasets(source)
-    with _explained(f"the downloaded copy of {source.label} cannot be read"):
-        features = datasets.Dataset.from_file(listing.files[0]).features
-    return HubTable(features, source, listing)
+def _download(source: Source, split: _Split, state_dir: Path) -> Documents:
+    from activation_server.sources.saved_table import SavedTable
 
-
-def is_reachable(source: Source) -> bool:
-    """A refusal is an answer too."""
-    hub_client.install()
-    try:
-        with hub_client.without_waiting():
-            HfApi().dataset_info(source.path, revision=source.revision)
-    except Exception as error:
-        return not isinstance(error, outages.GaveUp | OfflineModeIsEnabled)
-    return True
-
-
-def _find_builder(source: Source) -> Any:
-    find = partial(_import_datasets(source).load_dataset_builder, source.path, source.subset, revision=source.revision)
-    hub_client.install()
-    if not source.streaming and not is_reachable(source):
-        with suppress(Exception), hub_client.without_waiting():  # If nothing is downloaded, wait for the hub below.
-            if not (builder := find()).config.data_files:
-                return builder
-    with _explained(
-        f"{source.label} is not a local path, and cannot be opened on the Hugging Face Hub "
-        "(a gated or private data set needs HF_TOKEN)"
-    ):
-        return find()  # Its requests wait. Its errors hide their causes, so none of them can be told to pass.
-
-
-def _named_tokenizer(source: Source, builder: Any) -> str | None:
-    download = partial(hf_hub_download, builder.repo_id, sae_lens.FILE_NAME, repo_type="dataset", revision=builder.hash)
-    with _explained(f"the metadata of {source.label} cannot be read"), suppress(RemoteEntryNotFoundError):
-        return sae_lens.tokenizer_in(Path(outages.retry(HUB, download)).read_bytes())
-    return None
-
-
-def _check_cached_copy(source: Source, commit: str, identity: str) -> None:
-    """When the hub fails, `datasets` falls back on the copy that it downloaded last, whatever was asked for."""
-    if source.streaming:
-        raise InputError(f"{source.label} cannot be reached. To read the downloaded copy, set streaming = false.")
-    if source.revision not in (None, commit):
-        raise InputError(
-            f"{source.label} cannot be reached, and the copy that was downloaded last is of commit {commit}, which is "
-            f"not known to be revision {source.revision!r}. Start again when the hub is back, or to read that copy, "
-            f'set revision = "{commit}".'
-        )
-    logger.warning("%s cannot be reached, so the copy that was downloaded last is read: %s.", source.label, identity)
-
-
-def _card_settings(config: Any) -> dict[str, Any]:
-    defaults = type(config)()
-    names = (*_CARD_SETTINGS, "delimiter", "sep", "sample_by")
-    return {name: getattr(config, name) for name in names if getattr(config, name, 0) != getattr(defaults, name, 0)}
+    snapshot = hub_files.download(source.path, split.commit, list(map(glob.escape, split.sizes)), "dataset")
+    paths, settings = [snapshot / path for path in split.sizes], dict(split.settings)
+    if split.format == "text" and source.sample_by:
+        settings["sample_by"] = source.sample_by
+    elif split.format == "text" and "sample_by" not in settings:  # `datasets` has no running text.
+        return open_local(source, paths, "text", split.name, state_dir)
+    patterns = [glob.escape(str(path)) for path in paths]
+    dataset = _import_datasets(source).load_dataset(split.format, data_files=patterns, split="train", **settings)
+    return SavedTable([LocalFile(Path(file["filename"]), "downloaded file") for file in dataset.cache_files], source)
 
 
 def _choose_split(source: Source, split: str | None, splits: list[Any]) -> str:
@@ -201,8 +178,14 @@ def _import_datasets(source: Source) -> Any:
 
 
 @contextmanager
-def _explained(problem: str) -> Iterator[None]:
+def _explained(problem: str, source: Source) -> Iterator[None]:
     try:
         yield
+    except RevisionNotFoundError as error:
+        raise InputError(f"{source.label} has no revision {source.revision!r}.") from error
+    except outages.GaveUp as error:
+        raise outages.GaveUp(f"{problem}: {error}") from error
+    except InputError:
+        raise
     except Exception as error:  # The errors of datasets, pyarrow and the hub share no base class.
-        raise InputError(f"{problem}: {one_line(error)}") from error
+        raise InputError(f"{problem} (a gated or private data set needs HF_TOKEN): {one_line(error)}") from error

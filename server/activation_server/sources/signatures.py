@@ -37,7 +37,7 @@ def check_signature(file: LocalFile, kind: str, is_compressed: bool = False) -> 
         if re.match(pattern, text, re.IGNORECASE):
             raise InputError(f"{file.label} is {cause}")
     if re.match(_WEB_PAGE, text, re.IGNORECASE) and not (kind == "text" and is_code(file.path)):
-        anyway = ' To serve the page itself, end its name in .html and set format = "text".' if kind == "text" else ""
+        anyway = " To serve the page itself, end its name in .html." if kind == "text" else ""
         raise InputError(f"{file.label} is an HTML page, such as a failed download leaves. {_DOWNLOAD}{anyway}")
     if kind in ("text", "json", "csv") and not is_compressed:
         for start, cause in _NOT_TEXT.items():

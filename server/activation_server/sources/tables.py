@@ -1,37 +1,20 @@
 """Sources whose rows can be read in any order, and so are shuffled wholly."""
 
-import functools
-from abc import ABC, abstractmethod
+import itertools
+from abc import abstractmethod
 from collections.abc import Iterator
 
-import numpy as np
+from activation_server.randomness import permuted_from
+from activation_server.sources.documents import Bookmark, Document, Documents
 
-from activation_server.randomness import permuted
-from activation_server.sources.documents import Bookmark, Document
-
-_BLOCK = 1024
-_CACHED_BLOCKS = 8192
+_SAMPLED_ROWS = 2048
+_SAMPLED_BYTES = 8 << 20
 
 
-class Order:
-    """A seeded permutation of any size. It is computed in blocks, because one entry costs nearly as much as many."""
+class IndexedDocuments(Documents):
+    """A source with numbered rows, any of which can be read at once."""
 
-    def __init__(self, key: int, size: int) -> None:
-        @functools.lru_cache(_CACHED_BLOCKS)
-        def block(number: int) -> np.ndarray:
-            return permuted(key, size, np.arange(number * _BLOCK, min(size, (number + 1) * _BLOCK)))
-
-        self._block = block
-
-    def __getitem__(self, index: int) -> int:
-        return int(self._block(index // _BLOCK)[index % _BLOCK])
-
-
-class IndexedDocuments(ABC):
-    identity: str
     size: int
-    tokenizer: str | None = None
-    """The tokenizer that the data's own metadata names."""
 
     @abstractmethod
     def row(self, index: int) -> Document: ...
@@ -41,6 +24,13 @@ class IndexedDocuments(ABC):
         return None
 
     def shuffled(self, key: int, start: Bookmark) -> Iterator[tuple[Document, Bookmark]]:
-        order = Order(key, self.size)
-        for place in range(start[0], self.size):
-            yield self.row(order[place]), (place + 1, 0, 0, 0)
+        for taken, index in enumerate(permuted_from(key, self.size, start.taken), start.taken + 1):
+            yield self.row(index), Bookmark(taken=taken)
+
+    def total_bytes(self) -> int:
+        rows = size = 0
+        for document, _ in itertools.islice(self.shuffled(0, Bookmark()), _SAMPLED_ROWS):
+            rows, size = rows + 1, size + document.size
+            if size >= _SAMPLED_BYTES:
+                break
+        return size * self.size // max(1, rows)

@@ -16,9 +16,9 @@ from fsspec.spec import AbstractBufferedFile
 from huggingface_hub import constants
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
-from tqdm import tqdm
 
 from activation_server.errors import one_line
+from activation_server.progress import ProgressBar
 from activation_server.storage import outages, revisions
 from activation_server.storage.atomic_write import write_atomically
 
@@ -66,7 +66,11 @@ def download(
     name: str, commit: str, patterns: Sequence[str], kind: Kind = "model", ignored: Sequence[str] = ()
 ) -> Path:
     """The commit's folder in the hub's cache, with every file that matches. A complete one needs no network."""
-    options: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": list(ignored), "tqdm_class": _Bar}
+    options: dict[str, Any] = {
+        "allow_patterns": list(patterns),
+        "ignore_patterns": list(ignored),
+        "tqdm_class": ProgressBar,
+    }
     fetch = partial(huggingface_hub.snapshot_download, name, repo_type=kind, revision=commit, **options)
     return Path(_patiently(name, kind, fetch))
 
@@ -108,13 +112,6 @@ class RemoteFile(AbstractBufferedFile):
             return response.content if response.status_code == 206 else response.content[start:end]
 
         return outages.retry(HUB, attempt)
-
-
-class _Bar(tqdm):
-    """A progress bar that only a long download shows, and only on a terminal."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2, "disable": None})
 
 
 def _patiently(name: str, kind: Kind, attempt: Callable[[], T]) -> T:

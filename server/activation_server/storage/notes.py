@@ -12,6 +12,7 @@ from typing import Any
 from activation_server.errors import one_line
 from activation_server.storage.atomic_write import write_atomically
 from activation_server.storage.digests import digest_json
+from activation_server.storage.private_folder import private_folder
 
 logger = logging.getLogger(__name__)
 
@@ -19,10 +20,13 @@ FORMAT_VERSION = 1
 
 
 class Note:
+    """One JSON value in `state_dir`, named by what it is about."""
+
     """One JSON value in `state_dir`, filed under what it is about."""
 
-    def __init__(self, state_dir: Path, kind: str, subject: object, folder: str = "hub") -> None:
+    def __init__(self, state_dir: Path, kind: str, subject: object, folder: str = "sources") -> None:
         """`subject` is a JSON value with everything that the content depends on."""
+        self._state_dir, self._folder = state_dir, folder
         self._path = state_dir / folder / f"{kind}-{digest_json(subject)}.v{FORMAT_VERSION}"
 
     def read(self) -> Any:
@@ -37,7 +41,7 @@ class Note:
 
     def write(self, value: object) -> None:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            private_folder(self._state_dir, *self._folder.split("/"))
             write_atomically(self._path, to_checked_json(value))
         except OSError as error:
             logger.warning("state_dir cannot be written (%s), so a restart reads the source again.", one_line(error))

@@ -77,14 +77,6 @@ def current() -> str | None:
         return f"{_outages[0]}, and the server keeps trying" if _outages else None
 
 
-def can_pass(error: BaseException) -> bool:
-    return _fault_of(error) is not None
-
-
-def status_can_pass(status: int) -> bool:
-    return status in (408, 429) or status >= 500
-
-
 @contextlib.contextmanager
 def until(stop: threading.Event) -> Iterator[None]:
     """Within this, the thread's retry loops give up as soon as `stop` is set."""

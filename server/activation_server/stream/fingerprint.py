@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from activation_server.config import Config, Source
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.randomness import ORDER_VERSION
+from activation_server.sources.text_files import RUNNING_TEXT
 from activation_server.storage import revisions
-from activation_server.tokens.corpus import Corpus
+from activation_server.tokens.corpus import BY_BYTES, Corpus
 
 # In these tables, `data.x` stands for the field `x` of every source.
 _FIRST_DEFAULTS = {
@@ -27,10 +28,13 @@ _FIRST_DEFAULTS = {
     "data.truncate": False,
 }
 """What a field means by being absent."""
-_LATER_FIELDS: set[str] = set()
+_LATER_FIELDS = {"data.digest", "data.validation_digest"}
 """Fields that a release added without changing any stream. They are compared only if both fingerprints have them."""
 _KEYS = {*Config.model_fields, *(f"data.{key}" for key in Source.model_fields)} - {"chat_template", "hook_point"}
 """Fields whose value can be written in the config as it is."""
+
+_UNSET = {None, *map(json.dumps, (None, RUNNING_TEXT, BY_BYTES))}
+"""Values that only an unset key resolves to."""
 
 _SOURCE_FIELD = re.compile(r"data\[(\d+)\]\.(.+)")
 
@@ -52,7 +56,7 @@ class Change(NamedTuple):
             return None
         field = _SOURCE_FIELD.fullmatch(self.name)
         key, table = (field[2], f" in {_table(field)}") if field else (self.name, "")
-        return f"leave out {key}{table}" if self.old in (None, "null") else f"set {key} = {self.old}{table}"
+        return f"leave out {key}{table}" if self.old in _UNSET else f"set {key} = {self.old}{table}"
 
 
 def fingerprint_of(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) -> dict[str, Any]:

@@ -25,10 +25,16 @@ _CLOSE_SECONDS = 5
 
 
 class LoggedSequences:
+    """One epoch of sequences, from the token log. Asking for one that is not logged yet waits until it is."""
+
     def __init__(self, mixer: Mixer, log: TokenLog, seq_len: int) -> None:
         self._mixer, self._log = mixer, log
         if log.state is not None:
-            mixer.restore(log.state)
+            try:
+                mixer.restore(log.state)
+            except InputError:
+                log.close()
+                raise
         self._ahead = max(_STEPS_AHEAD, min(AHEAD_SEQUENCES, AHEAD_TOKENS // seq_len))
         self._changed = threading.Condition()
         self._wanted = 0
@@ -43,6 +49,11 @@ class LoggedSequences:
     @property
     def known(self) -> int:
         return self._length
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the tallies cover the whole epoch."""
+        return self._ended
 
     def pending(self, limit: int) -> Future[None] | None:
         """None if `count(limit)` would not block. Otherwise a future that is done once it would not."""
@@ -136,7 +147,7 @@ class LoggedSequences:
         with self._changed:
             self._length, self._failure = self._log.length, failure
             self._tallies = self._mixer.tallies()
-            self._ended = failure is None and self._mixer.ended_by is not None
+            self._ended = failure is None and self._mixer.has_ended
             self._wake()
         if self._ended:
-            logger.info("An epoch has %d sequences: it ends when %s does.", self._length, self._mixer.ending)
+            logger.info("An epoch has %d sequences: it ends with %s.", self._length, self._mixer.ending)

@@ -20,7 +20,6 @@ NO_IDS = np.zeros(0, dtype=np.int32)
 _SOLE_ROLES = {"text": TEXT_ROLE, "tokens": UNKNOWN_ROLE}
 """The role of every token, for the kinds of document that have only one role."""
 _LONG_RUN = 4  # Of one special id at a row's end.
-_HOPELESS_REJECTIONS = 1000
 
 
 class Segment(NamedTuple):
@@ -38,8 +37,8 @@ class Sequencer:
     def __init__(self, config: Config, vocabulary: Vocabulary, source: Source, index: int = 0) -> None:
         """`index` is the source's place among the config's."""
         self.source, self.index = source, index
-        self.has_accepted = False
-        """Some document was not rejected, here or in an earlier run."""
+        self.first_rejection = ""
+        """A sentence on the first document that was skipped because it could not be read or rendered."""
         self.seq_len = config.seq_len
         self.room = config.seq_len - (vocabulary.bos is not None)
         """How many of a document's tokens fit behind BOS."""
@@ -55,7 +54,6 @@ class Sequencer:
             self._dropped = np.zeros(vocabulary.size, dtype=bool)
             self._dropped[config.drop_token_ids] = True
         self._hidden_roles = None if source.roles is None else ~np.isin(ROLES, source.roles)
-        self._first_rejection, self._rejections = "", 0
         self._warned: set[str] = set()
 
     def divide(
@@ -66,7 +64,6 @@ class Sequencer:
         texts, renderings = [], []
         for document in documents:
             if isinstance(document.value, np.ndarray):
-                self.has_accepted = True
                 ids = self.unpad(document, counts)
                 segments += [self.token_segment(ids, number) for number in range(self.count_segments(ids))]
                 continue
@@ -166,6 +163,13 @@ class Sequencer:
             hide("tokens_other_roles", self._hidden_roles[roles])
         return TokenSequence(ids, keep, self.source.path, self.index, roles)
 
+    def count_unread(self, document: Document, counts: Counter[str]) -> None:
+        """Counts a document that has no value."""
+        if document.fault:
+            self._reject(document, "documents_without_column", document.fault, counts)
+        else:
+            counts["documents_empty"] += 1
+
     def nothing_to_serve(self, counts: Counter[str]) -> InputError:
         causes = ", ".join(f"{cause} = {count}" for cause, count in sorted(counts.items()) if count)
         if self._shards > 1:
@@ -173,7 +177,7 @@ class Sequencer:
         elif counts["documents_held_out"]:
             advice = "Validation took all of it: lower validation_rows, or add documents."
         else:
-            advice = self._first_rejection or "Check its path and column, roles, skip_positions and drop_token_ids."
+            advice = self.first_rejection or "Check its path and column, roles, skip_positions and drop_token_ids."
         return InputError(f"{self.source.label} has no tokens to serve ({causes or 'it is empty'}). {advice}")
 
     def _body(self, ids: np.ndarray) -> np.ndarray:
@@ -233,7 +237,7 @@ class Sequencer:
 
     def _text_of(self, document: Document, counts: Counter[str]) -> str | None:
         if document.value is None:
-            counts["documents_empty"] += 1
+            self.count_unread(document, counts)
             return None
         template = None
         try:
@@ -251,19 +255,12 @@ class Sequencer:
             return None
         if len(text) > MAX_CHARACTERS:  # A conversation's length is known only now.
             raise too_long(document.where)
-        self.has_accepted = True
         return text
 
-    def _reject(self, document: Document, cause: str, error: Exception, counts: Counter[str]) -> None:
+    def _reject(self, document: Document, cause: str, error: Exception | str, counts: Counter[str]) -> None:
         counts[cause] += 1
-        self._rejections += 1
-        self._first_rejection = self._first_rejection or f"The {document.where} was skipped: {error}"
-        self._warn("rejection", f"{self._first_rejection} Others like it are only counted.")
-        if self._rejections >= _HOPELESS_REJECTIONS and not self.has_accepted:
-            raise InputError(
-                f"{self.source.label} has no tokens to serve in its first {self._rejections:,} documents. "
-                f"{self._first_rejection}"
-            )
+        self.first_rejection = self.first_rejection or f"The {document.where} was skipped: {error}"
+        self._warn("rejection", f"{self.first_rejection} Others like it are only counted.")
 
     def _label(self, document: Document, text: str, counts: Counter[str]) -> Rendering:
         rendering = self._vocabulary.template().label(document.conversation, text)

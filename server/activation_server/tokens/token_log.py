@@ -22,6 +22,7 @@ import numpy as np
 from activation_server.errors import InputError, one_line
 from activation_server.storage.atomic_write import write_atomically
 from activation_server.storage.notes import from_checked_json, to_checked_json
+from activation_server.storage.private_folder import private_folder
 from activation_server.tokens.sequences import TokenSequence
 
 _FILES = {"ids": "ids.v1", "index": "index.v1", "roles": "roles.v2", "commit": "commit.v1"}
@@ -43,7 +44,7 @@ class TokenLog:
         self._tokens = 0
         self._commit_path = self._path("commit")
         with self._explained():
-            folder.mkdir(parents=True, exist_ok=True)
+            private_folder(folder.parents[1], folder.parent.name, folder.name)
             self._ids, self._index, self._roles = (
                 open(os.open(self._path(name), os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)  # noqa: SIM115
                 for name in ("ids", "index", "roles")

@@ -12,6 +12,7 @@ from activation_server.storage.notes import Note
 from activation_server.tokens.mixing import furthest_behind
 from activation_server.tokens.sequencer import NO_IDS, Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.skips import check_skipped
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,17 @@ def hold_out(documents: Documents, sequencer: Sequencer, key: int, quota: int) -
     """Takes whole documents from the front of the order until they have `quota` kept tokens."""
     sequences: list[TokenSequence] = []
     digests = set()
-    tail, kept = NO_IDS, 0
+    tail, kept, cluster = NO_IDS, 0, 1
+    counts: Counter[str] = Counter()
 
     def masked(segments: list[Segment]) -> list[TokenSequence]:
         return [sequence for segment in segments if (sequence := sequencer.mask(segment, Counter())).keep.any()]
 
-    for read, (document, _) in enumerate(documents.shuffled(key, START), 1):
+    for read, (document, bookmark) in enumerate(documents.shuffled(key, START), 1):
         digests.add(document.digest())
-        segments, tail = sequencer.divide([document], tail, Counter())
+        segments, tail = sequencer.divide([document], tail, counts)
+        cluster = max(cluster, bookmark.cluster)
+        check_skipped(sequencer.source, counts, read + bookmark.waiting, cluster, sequencer.first_rejection)
         finished, last = masked(segments), masked(sequencer.finish(tail))
         sequences += finished
         kept += _kept(finished)

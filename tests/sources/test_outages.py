@@ -3,12 +3,11 @@
 import gzip
 import json
 import logging
-import shutil
 
 import pytest
 
 from activation_server.errors import InputError
-from activation_server.storage import outages
+from activation_server.storage import hub_files, outages
 from activation_server.tokens import read_ahead
 from tests.hub import CUT, DROP, Hub, forget_connections, parquet
 from tests.servers import eventually
@@ -52,7 +51,7 @@ def read_and_close(corpus):
     ],
 )
 def test_one_failed_request_changes_nothing(hub, start, tmp_path, fault, matching):
-    hub.commit("lab/web", FILES)
+    hub.commit("lab/web", FILES | {"README.md": b"A card."})
     hub.fail(fault, times=1, after=2 if matching == DOWNLOAD else 0, matching=matching)
     disturbed = plain(start().train)
 
@@ -134,7 +133,7 @@ def test_offline_mode_does_not_wait(hub, start, monkeypatch):
     pinned = {"revision": hub.commit("lab/web", FILES)}
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    with pytest.raises(InputError, match="Couldn't reach"):
+    with pytest.raises(InputError, match=r"(?i)offline|outgoing traffic"):
         start(pinned)
     assert hub.requests == []
 
@@ -142,7 +141,7 @@ def test_offline_mode_does_not_wait(hub, start, monkeypatch):
 def test_closing_ends_a_wait(hub, start):
     hub.commit("lab/web", FILES)
     corpus = start()
-    hub.fail(429, retry_after=3000)
+    hub.fail(429, headers={"Retry-After": 3000})
     arrival = corpus.train.pending(10**9)
     eventually(outages.current)
     corpus.close()
@@ -189,25 +188,26 @@ def test_an_unpinned_source_follows_the_hub_and_stays_at_its_last_commit_while_t
 
 
 def test_a_damaged_note_is_made_again(hub, start, tmp_path):
-    pinned = {"revision": hub.commit("lab/web", FILES)}
-    expected = read_and_close(start(pinned))
-    [note] = (tmp_path / "state" / "hub").iterdir()
-    note.write_bytes(note.read_bytes().replace(b"train-3", b"train-4"))
-    shutil.rmtree(tmp_path / "state" / "tokens")
+    hub.commit("lab/web", FILES)
+    expected = plain(start(validation_rows=40).validation)
+    [note] = (tmp_path / "state").glob("*/validation-*")
+    note.write_bytes(note.read_bytes().replace(b"1", b"2"))
 
-    assert plain(start(pinned).train) == expected
+    assert plain(start(validation_rows=40).validation) == expected
 
 
 @pytest.mark.parametrize("fault", [503, DROP])
 @pytest.mark.parametrize("by_tag", [False, True])
-def test_a_download_of_another_commit_is_refused_while_the_hub_is_down(hub, start, fault, by_tag):
+def test_a_download_of_another_commit_is_not_read_while_the_hub_is_down(hub, start, background, fault, by_tag):
     old = hub.commit("lab/web", {"train-0.parquet": parquet(["older"])}, ref="v1")
-    new = hub.commit("lab/web", {"train-0.parquet": parquet(["newer"])})
+    hub.commit("lab/web", {"train-0.parquet": parquet(["newer"])})
     read_and_close(start({"streaming": False}))
     hub.fail(fault)
+    opening = background(start, {"streaming": False, "revision": "v1" if by_tag else old})
+    eventually(lambda: hub.failed or opening.done())
+    hub.recover()
 
-    with pytest.raises(InputError, match=f'not known to be revision.*set revision = "{new}"'):
-        start({"streaming": False, "revision": "v1" if by_tag else old})
+    assert served(opening.result().train) == tokens_of(["older"]) and hub.failed
 
 
 def test_the_download_of_the_pinned_commit_is_read_while_the_hub_is_down(hub, start, tmp_path):
@@ -221,3 +221,31 @@ def test_the_download_of_the_pinned_commit_is_read_while_the_hub_is_down(hub, st
 
     assert served(start({"streaming": False, "revision": old}).train) == tokens_of(["older"])
     assert (served(without_notes.train), without_notes.fingerprint) == (tokens_of(["newer"]), online.fingerprint)
+
+
+def test_a_name_that_was_never_fetched_is_not_waited_for_long_and_the_error_has_both_causes(hub, start, monkeypatch):
+    monkeypatch.setattr(hub_files, "NEW_NAME_SECONDS", 0.5)
+    hub.fail(DROP)
+
+    with pytest.raises(InputError, match=r"not a local path \(there is no '/.*lab/web'\).*Hub has been unreachable"):
+        start()
+
+
+@pytest.mark.parametrize("matching", ["/api/", DOWNLOAD])
+def test_a_rate_limit_is_obeyed_and_named(hub, start, monkeypatch, matching):
+    monkeypatch.setattr(hub_files, "NEW_NAME_SECONDS", 0.5)
+    hub.commit("lab/web", FILES)
+    hub.fail(429, matching=matching, headers={"RateLimit": '"api";r=0;t=90'})
+    pauses = []
+
+    class Stop:
+        def wait(self, seconds):
+            pauses.append((seconds, outages.current()))
+            hub.recover()
+
+    with outages.until(Stop()):
+        corpus = start()
+
+    [(seconds, reason)] = pauses
+    assert seconds == 90 and "rate-limiting" in reason and "unreachable" not in reason
+    assert served(corpus.train) == tokens_of(TEXTS)

@@ -12,22 +12,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import safetensors.torch
 import torch
 
 from activation_client import ServerError
-from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.sources import find, tensors
 from activation_server.sources.documents import MAX_CHARACTERS
-from activation_server.sources.find import open_source
-from activation_server.storage import local_file
 from activation_server.storage.local_file import LocalFile
 from tests import tiny
+from tests.sources.helpers import source_of
 from tests.streams import batches
 from tests.tokens.helpers import ids_of, plain, rows, write_jsonl, write_npy
 
 STREAMED = ["a.txt", "a.jsonl", "a.csv", "a.parquet", "a.arrow", "a.txt.gz"]
-INDEXED = ["a.npy", "a.pt", "saved_text", "saved_ids"]
+INDEXED = ["a.npy", "a.pt", "a.safetensors", "saved_text", "saved_ids"]
 
 
 def write(path, letters):
@@ -42,6 +40,8 @@ def write(path, letters):
         write_npy(path, ids)
     elif path.suffix == ".pt":
         torch.save(torch.tensor(ids), path)
+    elif path.suffix == ".safetensors":
+        safetensors.torch.save_file({"ids": torch.tensor(ids)}, path)
     elif path.suffix == ".jsonl":
         write_jsonl(path, table.to_pylist())
     elif path.suffix == ".parquet":
@@ -62,17 +62,22 @@ def overwrite(path, content):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize("change", ["rewritten", "shortened"])
-@pytest.mark.parametrize("name", STREAMED + INDEXED)
+@pytest.mark.parametrize(
+    ("name", "change", "streaming"),
+    [
+        *((name, change, True) for name in STREAMED for change in ("rewritten", "shortened")),
+        *((name, change, None) for name in ["a.txt", "a.csv", *INDEXED] for change in ("rewritten", "shortened")),
+    ],
+)
 def test_a_changed_file_gives_no_foreign_row_and_the_true_stream_once_put_back(
-    name, change, tmp_path, corpus_of, small_steps, monkeypatch
+    name, change, streaming, tmp_path, corpus_of, small_steps, monkeypatch
 ):
     monkeypatch.setattr(LocalFile.open, "__defaults__", (512,))
     (tmp_path / "other").mkdir()
     file, foreign = write(tmp_path / name, "abcdefgh"), write(tmp_path / "other" / name, "ABCDEFGH").read_bytes()
     content = file.read_bytes()
-    monkeypatch.setattr(find, "_HASHED_BYTES", len(content) * (change == "rewritten"))
-    corpus = corpus_of(str(tmp_path / name))
+    source = {"path": str(tmp_path / name), "streaming": streaming} | ({"sample_by": "line"} if "txt" in name else {})
+    corpus = corpus_of(source)
     seen = [corpus.train.get(0).ids.tolist()]
 
     overwrite(file, foreign if change == "rewritten" else content[:100])
@@ -82,7 +87,7 @@ def test_a_changed_file_gives_no_foreign_row_and_the_true_stream_once_put_back(
     corpus.close()
     overwrite(file, content)
 
-    true, again = (corpus_of(str(tmp_path / name), state_dir=tmp_path / state).train for state in ("fresh", "state"))
+    true, again = (corpus_of(source, state_dir=tmp_path / state).train for state in ("fresh", "state"))
     expected = [true.get(index).ids.tolist() for index in range(len(seen) + 100)]
     assert seen == expected[: len(seen)]
     assert [again.get(index).ids.tolist() for index in range(len(expected))] == expected
@@ -106,23 +111,41 @@ def test_a_write_right_after_the_first_sight_is_noticed(digested, tmp_path):
     path = tmp_path / "a"
     for _ in range(20):
         path.write_bytes(b"old")
-        file = LocalFile(path, "data file", digested)
+        file = LocalFile(path, "data file")
+        if digested:
+            file.take_digest()
         overwrite(path, b"new")
         with pytest.raises(InputError, match="has changed"):
             file.read(0, 3)
 
 
-def test_a_write_during_a_read_is_noticed(tmp_path, monkeypatch):
-    path, read = tmp_path / "a", local_file._read
+def test_a_write_during_a_read_is_noticed(tmp_path):
+    path = tmp_path / "a"
     path.write_bytes(b"old")
     file = LocalFile(path, "data file")
-    monkeypatch.setattr(local_file, "_read", lambda *arguments: overwrite(path, b"new") or read(*arguments))
 
     with pytest.raises(InputError, match="has changed"):
-        file.read(0, 3)
+        file.unchanged(lambda: overwrite(path, b"new") or path.read_bytes())
 
 
-def test_a_small_source_outlives_a_touch_or_an_identical_copy_but_not_its_removal(tmp_path, corpus_of):
+def test_what_was_read_while_the_same_content_was_copied_over_a_file_is_not_used(tmp_path):
+    path, contents = tmp_path / "a", [b"old", b"o"]
+    path.write_bytes(b"old")
+    file = LocalFile(path, "data file")
+    file.take_digest()
+
+    def read():
+        if len(contents) == 2:
+            overwrite(path, b"old")
+        return contents.pop()
+
+    with file.open() as stream:
+        assert file.unchanged(read) == b"old"
+        with pytest.raises(InputError, match="has changed"):
+            stream.read()
+
+
+def test_a_source_outlives_a_touch_or_an_identical_copy_but_not_its_removal(tmp_path, corpus_of):
     path = write(tmp_path / "a.npy", "abc")
     train = corpus_of(str(path)).train
     before = plain(train)
@@ -150,16 +173,14 @@ def test_there_may_be_more_files_than_can_be_open(tmp_path, corpus_of):
 
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t.T, lambda t: t[2:, 1::2], lambda t: t[:1].expand(3, 7)])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint16])
-@pytest.mark.parametrize("held_bytes", [0, 1 << 20])
-def test_rows_are_found_in_any_layout_of_a_tensor(view, dtype, held_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "_HELD_BYTES", held_bytes)
+def test_rows_are_found_in_any_layout_of_a_tensor(view, dtype, tmp_path):
     tensor = view(torch.arange(35).reshape(5, 7).to(dtype))
     torch.save(tensor, tmp_path / "a.pt")
     np.save(tmp_path / "a.npy", tensor.numpy())
     np.save(tmp_path / "swapped.npy", tensor.numpy().astype(">i4"))
 
     for path in tmp_path.iterdir():
-        table = open_source(Source(path=str(path)))
+        table = source_of(path, tmp_path)
         assert [table.row(index).value.tolist() for index in range(table.size)] == tensor.tolist()
 
 
@@ -189,24 +210,37 @@ def test_saved_rows_are_those_that_datasets_reads(kind, tmp_path, monkeypatch):
     features = feature and datasets.Features({"id": datasets.Value("int8"), "content": feature})
     datasets.Dataset.from_dict({"id": range(45), "content": values}, features).save_to_disk(tmp_path, num_shards=2)
 
-    table = open_source(Source(path=str(tmp_path)))
+    table = source_of(tmp_path, tmp_path)
 
     found = [table.row(index).value for index in range(table.size)]
     expected = [row["content"] or None for row in datasets.load_from_disk(tmp_path)]
+    if "turns" in kind:  # A null field of a message is an absent one.
+        expected = [
+            row and [{key: cell for key, cell in turn.items() if cell is not None} for turn in row] for row in expected
+        ]
     assert [value.tolist() if isinstance(value, np.ndarray) else value for value in found] == expected
 
 
-@pytest.mark.parametrize("sample_by", ["line", "paragraph", "document"])
-def test_a_huge_line_is_refused_before_it_is_read_whole(sample_by, tmp_path, corpus_of):
-    path = tmp_path / "a.txt.gz"
-    path.write_bytes(gzip.compress(b"short\n") + gzip.compress(b"word " * 200_000) * 200)
+@pytest.mark.parametrize(
+    ("name", "start", "keys"),
+    [
+        *(("a.txt.gz", b"short\n", {"sample_by": each}) for each in ("line", "paragraph", "document")),
+        ("a.jsonl.gz", b'{"text": "a"}\n{"text": "', {}),
+        ("a.json.gz", b'[{"text": "a"}, {"text": "', {}),
+        ("a.csv.gz", b"text\n", {}),
+    ],
+    ids=str,
+)
+def test_a_huge_record_is_refused_before_it_is_read_whole(name, start, keys, tmp_path, corpus_of):
+    path = tmp_path / name
+    path.write_bytes(gzip.compress(start) + gzip.compress(b"word " * 200_000) * 400)
     corpus_of("python:docs").close()  # Whatever is imported on first use is not the line's doing.
 
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=r"a\.txt\.gz', (line 2|read with).* 32,000,000 characters"):
-            corpus_of({"path": str(path), "sample_by": sample_by})
-        assert tracemalloc.get_traced_memory()[1] < 150e6
+        with pytest.raises(InputError, match=r"\.gz', (line 2|row 1|read with).* 32,000,000 characters"):
+            corpus_of({"path": str(path), **keys})
+        assert tracemalloc.get_traced_memory()[1] < 200e6
     finally:
         tracemalloc.stop()
 

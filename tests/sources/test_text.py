@@ -69,7 +69,7 @@ def test_a_separator_that_is_bos_is_not_served_or_doubled(tmp_path, corpus_of):
 def test_the_order_of_streamed_text_is_pinned(tmp_path, corpus_of):
     for name, letters in {"a": "abcd", "b": "efgh", "c": "ijkl"}.items():
         (tmp_path / f"{name}.txt").write_text("\n".join(letters))
-    train = corpus_of(str(tmp_path / "*.txt"), seq_len=7).train
+    train = corpus_of({"path": str(tmp_path / "*.txt"), "sample_by": "line"}, seq_len=7).train
     assert [ids[1::2] for ids, _ in plain(train)] == [ids_of(letters) for letters in ["gch", "kbl", "efj", "aid"]]
 
 
@@ -89,8 +89,8 @@ def test_the_order_of_streamed_text_is_pinned(tmp_path, corpus_of):
         ("a.csv", b'id;text\n1;NA\n2;007\n3;2020-01-01\n4;"one, two; three"', {"separator": ";"}),
         ("a.csv", b'id, text\n1, NA\n2, 007\n3, 2020-01-01\n4, "one, two; three"', {}),
         ("a.tsv", ("text\n" + LINES).encode(), {}),
-        ("a.txt", LINES.replace("\n", "\r\n \r\n").encode("utf-8-sig"), {}),
-        ("a.md", LINES.encode(), {"format": "text"}),
+        ("a.txt", LINES.replace("\n", "\r\n \r\n").encode("utf-8-sig"), {"sample_by": "line"}),
+        ("a.list", LINES.encode(), {"format": "text", "sample_by": "line"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -104,11 +104,13 @@ def test_files_as_people_save_them_give_the_clean_files_sequences(tmp_path, corp
 def test_blank_lines_do_not_change_the_order_of_a_long_file(tmp_path, corpus_of, small_steps):
     (tmp_path / "a.txt").write_text("\n".join(numbered(68)))
     (tmp_path / "b.txt").write_text("\n\n".join(numbered(68)) + "\n\n\n")
-    assert plain(corpus_of(str(tmp_path / "a.txt")).train) == plain(corpus_of(str(tmp_path / "b.txt")).train)
+    keys = {"sample_by": "line", "streaming": True}
+    clean, spaced = (corpus_of({"path": str(tmp_path / name), **keys}) for name in ("a.txt", "b.txt"))
+    assert plain(clean.train) == plain(spaced.train)
 
 
 @pytest.mark.parametrize(
-    ("sample_by", "documents"), [(None, ["a", "b", "c"]), ("paragraph", ["a\nb", "c"]), ("document", ["a\nb\n\nc"])]
+    ("sample_by", "documents"), [("line", ["a", "b", "c"]), ("paragraph", ["a\nb", "c"]), ("document", ["a\nb\n\nc"])]
 )
 def test_sample_by_says_what_a_document_is(tmp_path, base, vocabulary_of, corpus_of, sample_by, documents):
     (tmp_path / "a.txt").write_bytes(b"a\r\nb\r\n\r\nc\r\n")

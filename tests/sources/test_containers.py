@@ -11,7 +11,7 @@ import torch
 
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
-from activation_server.sources.tensor_files import TensorReader
+from activation_server.sources import tensor_files
 from activation_server.tokens.token_rows import TokenRows
 from tests.tiny import BOS
 from tests.tokens.helpers import other_tokenizer, plain, rows, sae_lens_json, save_weightless, served, write_npy
@@ -116,15 +116,17 @@ def test_rows_in_any_container_come_in_the_order_of_a_plain_array(tmp_path, corp
     ids=name_only,
 )
 def test_a_container_that_would_be_misread_is_refused(tmp_path, corpus_of, monkeypatch, name, content, keys, cause):
-    monkeypatch.setattr(TensorReader, "unpacked_bytes", 1000)
+    monkeypatch.setattr(tensor_files, "UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match=cause):
         corpus_of({"path": save(tmp_path / name, content), **keys})
 
 
-def test_an_array_that_is_not_read_is_named(tmp_path, corpus_of, caplog):
-    corpus_of(save(tmp_path / "a.npz", {"tokens": IDS, "lengths": MASK.sum(1)}))
+def test_an_array_that_may_mark_padding_is_not_ignored_unless_column_says_so(tmp_path, corpus_of):
+    path = save(tmp_path / "a.npz", {"tokens": IDS, "lengths": MASK.sum(1)})
 
-    assert "['lengths'] is not" in caplog.text
+    with pytest.raises(InputError, match=r'\[.lengths.\] beside.*set column = "tokens"'):
+        corpus_of(path)
+    assert rows(corpus_of({"path": path, "column": "tokens"}).train) == sorted(IDS.tolist())
 
 
 def test_dtype_is_in_the_fingerprint_and_is_not_the_models(tmp_path, corpus_of):

@@ -5,16 +5,17 @@ import re
 
 import pytest
 
-from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.sources.documents import START
-from activation_server.sources.find import open_source
+from tests.sources.helpers import source_of, values
 
 TEXT = {"format": "text"}
 # Each folder's files, its keys, and the files that are read today; None if it must be asked.
 FOLDERS = {
-    "code": ("data.py train.py tests/test_model.py", TEXT, None),
-    "code named like splits": ("train.py test.py", TEXT, None),
+    "code": ("data.py train.py tests/test_model.py", {}, "data.py train.py tests/test_model.py"),
+    "code in split folders": ("train/a.py test/b.py", TEXT, None),
+    "a name like metadata": ("news.json sports_stats.json stats.json", {}, "news.json sports_stats.json stats.json"),
+    "markdown": ("a.md b/c.md README.md", {}, "a.md b/c.md"),
+    "tools' files": ("a.jsonl ._a.jsonl .gitattributes .cache/b.jsonl .ipynb_checkpoints/a.jsonl", {}, "a.jsonl"),
     "numbered": ("00.jsonl 01.jsonl val.jsonl test.jsonl", {}, None),
     "a third file": ("train.txt test.txt extra.txt", {}, None),
     "eval": ("train.txt eval.txt", {}, "train.txt"),
@@ -46,13 +47,17 @@ def write(folder, names):
     return str(folder)
 
 
-def read(path, **keys):
-    documents = open_source(Source(path=path, **keys))
-    return documents.identity, " ".join(document.value for document, _ in documents.shuffled(7, START))
+@pytest.fixture
+def read(tmp_path_factory):
+    def read(path, **keys):
+        documents = source_of(path, tmp_path_factory.getbasetemp() / "state", **keys)
+        return documents.identity.content, " ".join(values(documents))
+
+    return read
 
 
 @pytest.mark.parametrize("case", FOLDERS)
-def test_a_folder_gives_its_training_files_or_asks_which_they_are(tmp_path, case):
+def test_a_folder_gives_its_training_files_or_asks_which_they_are(tmp_path, read, case):
     names, keys, expected = FOLDERS[case]
     path = write(tmp_path, names)
 
@@ -65,8 +70,10 @@ def test_a_folder_gives_its_training_files_or_asks_which_they_are(tmp_path, case
         assert case not in RELEASED or found == RELEASED[case]
 
 
-@pytest.mark.parametrize(("case", "training"), [("code", ["train.py"]), ("numbered", ["00.jsonl", "01.jsonl"])])
-def test_both_answers_to_the_question_work(tmp_path, case, training):
+@pytest.mark.parametrize(
+    ("case", "training"), [("code in split folders", ["train/a.py"]), ("numbered", ["00.jsonl", "01.jsonl"])]
+)
+def test_both_answers_to_the_question_work(tmp_path, read, case, training):
     names, keys, _ = FOLDERS[case]
     with pytest.raises(InputError) as caught:
         read(write(tmp_path, names), **keys)
@@ -76,14 +83,37 @@ def test_both_answers_to_the_question_work(tmp_path, case, training):
     assert sorted(read(pattern, **keys)[1].split()) == sorted(names.split())
 
 
-def test_metadata_is_passed_over_and_said_to_be(tmp_path, caplog):
+def test_metadata_is_passed_over_and_said_to_be(tmp_path, read, caplog):
+    caplog.set_level("INFO")
     clean = read(write(tmp_path, "data/a.txt"))
-    write(tmp_path, "README.md dataset_infos.json data/a.meta.json tokenizer.json __MACOSX/a.txt")
+    write(tmp_path, "README.md dataset_infos.json tokenizer.json __MACOSX/a.txt")
+    for name in ("data/a.meta.json", "stats.json"):
+        (tmp_path / name).write_text(json.dumps({"rows": 1, "features": {"text": {"dtype": "string"}}}, indent=1))
 
     assert read(str(tmp_path)) == clean and "5 files such as 'README.md' are not data" in caplog.text
 
 
 def test_a_nanogpt_folder_gives_its_training_ids(tmp_path):
-    table = open_source(Source(path=write(tmp_path, "train.bin val.bin meta.pkl input.txt"), dtype="uint8"))
+    table = source_of(write(tmp_path, "train.bin val.bin meta.pkl input.txt"), tmp_path / "state", dtype="uint8")
 
     assert [bytes(table.row(index).value) for index in range(table.size)] == [b"train.bin"]
+
+
+@pytest.mark.parametrize("other", ["x.jsonl.1", ".old/y.jsonl", ".y.jsonl", "part-00001", "more.zip"])
+def test_a_file_that_may_be_data_is_not_passed_over_until_the_user_chooses(tmp_path, read, other):
+    path = write(tmp_path, f"x.jsonl {other}")
+
+    with pytest.raises(InputError, match=re.escape(repr(other))) as caught:
+        read(path)
+    assert read(re.search("set path = '(.*?)'", str(caught.value))[1])[1] == "x.jsonl"
+    if other == "x.jsonl.1":
+        assert 'set format = "json"' in str(caught.value)
+        assert sorted(read(path, format="json")[1].split()) == ["x.jsonl", other]
+
+
+def test_a_glob_keeps_the_splits_apart_if_it_is_asked_to(tmp_path, read):
+    write(tmp_path, "test/train/a.jsonl test/val/b.jsonl test/train/notes.docx")
+
+    with pytest.raises(InputError, match='and split = "train"'):
+        read(str(tmp_path / "test"))
+    assert read(str(tmp_path / "test/**/*.jsonl"), split="train")[1] == "test/train/a.jsonl"

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 import zstandard
 
-from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.sources.documents import START
-from activation_server.sources.find import open_source
 from tests.hub import Hub, parquet
+from tests.sources.helpers import source_of, values
 from tests.tokens.helpers import numbered, other_tokenizer, sae_lens_json, save_weightless, served, tokens_of
 
 NEW, OLD = "a" * 40, "b" * 40
@@ -40,6 +38,7 @@ REPOSITORIES = {
             "a.csv": b"id;text\n1;007\n",
         }
     },
+    "lab/book": {NEW: {"train.txt": b"one\ntwo\n"}},
     "lab/nested": {
         NEW: {
             "README.md": b"---\nconfigs:\n- {config_name: default, data_files: a.json, field: rows}\n---\n",
@@ -84,9 +83,9 @@ def test_subset_split_revision_and_card_choose_the_text(corpus_of, source, text)
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ({"path": "lab/none"}, "doesn't exist"),
-        ({"path": "lab/gated"}, "HF_TOKEN.*gated"),
-        ({"path": "lab/web", "revision": "v9"}, "Revision 'v9'"),
+        ({"path": "lab/none"}, "no '.*lab/none'.*Hugging Face Hub.*404"),
+        ({"path": "lab/gated"}, "gated.*HF_TOKEN.*401"),
+        ({"path": "lab/web", "revision": "v9"}, "no revision 'v9'"),
         ({"path": "lab/web", "subset": "de"}, r"'de' not found.*\['en', 'fr'\]"),
         ({"path": "lab/web", "split": "dev"}, r"no split 'dev'.*\['train', 'test'\]"),
         ({"path": "lab/nested"}, r"'field'. Set streaming = false"),
@@ -105,12 +104,26 @@ def test_the_tokenizer_that_saelens_names_is_checked(hub, corpus_of, tmp_path):
         corpus_of("lab/ids")
 
 
-def test_small_row_groups_are_downloaded_once(hub):
+def test_small_row_groups_are_downloaded_once(hub, tmp_path):
     texts = [np.random.default_rng(row).bytes(5000).hex() for row in range(80)]
     content = parquet(texts)  # Half of it is a column that is not needed.
     hub.commit("lab/groups", {"train.parquet": content})
-    documents = open_source(Source(path="lab/groups"))
+    documents = source_of("lab/groups", tmp_path)
     before = hub.sent_bytes
 
-    assert sorted(document.value for document, _ in documents.shuffled(0, START)) == sorted(texts)
+    assert sorted(values(documents)) == sorted(texts)
     assert hub.sent_bytes - before < 0.6 * len(content)
+
+
+@pytest.mark.parametrize("streaming", [None, False])
+@pytest.mark.parametrize(("sample_by", "texts"), [(None, ["one\ntwo"]), ("line", ["one", "two"])])
+def test_a_text_file_on_the_hub_is_running_text_too(tmp_path, streaming, sample_by, texts):
+    documents = source_of("lab/book", tmp_path, streaming=streaming, sample_by=sample_by)
+
+    assert sorted(values(documents)) == texts
+    assert documents.resolved["sample_by"] == (sample_by or "running text")
+
+
+def test_a_hub_stream_among_several_sources_needs_weights(corpus_of):
+    with pytest.raises(InputError, match=r"size of data 'lab/web' is not known.*weight"):
+        corpus_of("lab/web", "python:docs")

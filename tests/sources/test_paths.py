@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from activation_server.errors import InputError
-from activation_server.sources import find
+from activation_server.sources import identity
 from tests.tiny import BOS, EOS
 from tests.tokens.helpers import ids_of, numbered, plain, rows, served, tokens_of, write_npy, write_texts
 
@@ -163,11 +163,11 @@ def test_the_fingerprint_names_what_changed(tmp_path, base, chat, corpus_of):
     assert changed(models=[base, chat]) == ["chat_template"]
     assert changed({"path": path, "weight": 2}) == ["data[0].weight"]
     assert changed({"path": path, "column": "text"}) == ["data[0].column"]
-    assert changed(write_texts(tmp_path / "a.jsonl", numbered(9, "Doc"))) == ["data[0].content"]
+    assert changed(write_texts(tmp_path / "a.jsonl", numbered(9, "Doc"))) == ["data[0].content", "data[0].digest"]
 
 
 def test_a_change_to_any_shard_of_a_large_corpus_is_noticed(tmp_path, corpus_of, monkeypatch):
-    monkeypatch.setattr(find, "_WHOLLY_DIGESTED_BYTES", 0)
+    monkeypatch.setattr(identity, "_WHOLLY_SAMPLED_BYTES", 0)
     for shard in range(9):
         write_npy(tmp_path / f"{shard}.npy", [[BOS, 5]])
     contents = set()
