@@ -7,8 +7,10 @@ x-server: &server
   build: &build
     context: .
     dockerfile: docker/Dockerfile
+  entrypoint: [keep-running, activation-server]
+  # Beyond loopback the server wants ACTIVATION_TOKEN. --published-on tells it how far its port reaches.
   command: >-
-    serve ${ACTIVATION_CONFIG:-} --host 0.0.0.0 --port 50051
+    serve ${ACTIVATION_CONFIG:-} --host 0.0.0.0 --port 50051 --published-on ${ACTIVATION_HOST:-127.0.0.1}
     ${ACTIVATION_DATA_PORT:+--data-port} ${ACTIVATION_DATA_PORT:-} ${ACTIVATION_ARGS:-}
   environment:
     - ACTIVATION_TOKEN
@@ -25,12 +27,12 @@ x-server: &server
     - ${ACTIVATION_RECORDINGS:-recordings}:/recordings
     - ${ACTIVATION_DIR:-.}:/workspace:ro
   init: true # As process 1, the server would ignore a SIGTERM that came while it was still importing.
-  restart: on-failure:3 # Trainers carry on after a restart. The limit is for a bad config.
+  restart: on-failure:3 # The limit is for a bad config. After a long run, keep-running restarts it with no limit.
 
 services:
   activation-server:
     <<: *server
-    entrypoint: [require-gpu, activation-server]
+    entrypoint: [require-gpu, keep-running, activation-server]
     deploy:
       resources:
         reservations:
@@ -47,6 +49,7 @@ services:
     build: *build
     profiles: [relay]
     network_mode: host # So that the host's trainers get shared memory.
+    entrypoint: [keep-running, activation-server]
     command: >-
       relay ${ACTIVATION_UPSTREAM:-}
       --host ${ACTIVATION_HOST:-127.0.0.1} --port ${ACTIVATION_PORT:-50051} ${ACTIVATION_ARGS:-}

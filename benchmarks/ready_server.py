@@ -77,7 +77,10 @@ def write_recording(folder: Path) -> None:
 
 def serve_product(host: str) -> None:
     policy = Policy(4 * N_BATCHES * BATCH_BYTES, min_trainers=1, stall_timeout=30, reach_rows=0)
-    serve(StreamService(lambda report: Served(ReadyStream(), policy, PassLimit(1, 1))), Access(host, 0, data_port=0))
+    serve(
+        StreamService(lambda report: Served(ReadyStream(), policy, PassLimit(1, 1))),
+        Access(host, 0, data_port=0, allows_no_token=True),
+    )
 
 
 def serve_socket(host: str) -> None:

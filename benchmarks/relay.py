@@ -139,4 +139,7 @@ def run(rounds: int) -> list[str]:
 
 if __name__ == "__main__":
     policy = Policy(16 * _BATCH_ROWS * _ROW_BYTES, min_trainers=1, stall_timeout=30, reach_rows=0)
-    serve(StreamService(lambda report: Served(PacedStream(), policy, PassLimit(8, 8))), Access(_SERVER, 0))
+    serve(
+        StreamService(lambda report: Served(PacedStream(), policy, PassLimit(8, 8))),
+        Access(_SERVER, 0, allows_no_token=True),
+    )

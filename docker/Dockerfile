@@ -24,6 +24,7 @@ COPY client client
 COPY server server
 RUN python -m pip install --no-cache-dir --no-deps .
 COPY --chmod=755 docker/healthcheck.sh /usr/local/bin/healthcheck
+COPY --chmod=755 docker/keep-running.sh /usr/local/bin/keep-running
 COPY --chmod=755 docker/require-gpu.sh /usr/local/bin/require-gpu
 
 # XDG_CACHE_HOME puts the models in /cache/huggingface, and state_dir's default at /cache/activation-server.

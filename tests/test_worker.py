@@ -71,4 +71,4 @@ def test_a_panic_while_reading_the_data_ends_the_server(spawn, settings, tmp_pat
     config = write_config(tmp_path / "config.toml", settings | {"data": [tmp_path / "text.txt"]})
     server = spawn(serve_with_a_tokenizer_that_panics, config)
 
-    assert server.wait() == 1 and "reading the data failed: Panic('in the tokenizer')" in server.stderr
+    assert server.wait() == 70 and "reading the data failed: Panic('in the tokenizer')" in server.stderr

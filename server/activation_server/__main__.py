@@ -50,7 +50,7 @@ def _run(command: Callable[[], object]) -> int:
         return 1
     except Exception:
         log.exception("Stopped by an unexpected error")
-        return 1
+        return os.EX_SOFTWARE  # Not 1, so that what restarts the server can tell a crash from a bad config.
     return 0
 
 

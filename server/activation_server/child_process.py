@@ -7,7 +7,6 @@ import codecs
 import contextlib
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -17,13 +16,12 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from activation_server.errors import InputError, missing_extra
+from activation_server.errors import InputError, explain, missing_extra
 
 if TYPE_CHECKING:
     from activation_server.config import Config
 
 _STOP_SECONDS = 10.0
-_KEPT_CHARACTERS = 20_000
 _unscoped: "weakref.WeakSet[Server]" = weakref.WeakSet()
 """Servers that run outside a `with` block."""
 
@@ -109,36 +107,41 @@ class _Address(str):
 
 
 class _Child:
+    """The server's process. It is sent its config on its input, and answers on a pipe of its own."""
+
     def __init__(self) -> None:
-        self._parent, self._log = os.getpid(), ""
-        self._port, self._listening = 0, threading.Event()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as child; child._main({self._parent})"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
-            start_new_session=True,  # Or interrupting a cell, which signals the kernel's whole group, would stop it.
-        )
+        self._parent, (ours, theirs) = os.getpid(), os.pipe()
+        self._result = open(ours, "rb")  # noqa: SIM115
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as child; child._main({self._parent}, {theirs})"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs],
+                env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+                start_new_session=True,  # Or interrupting a cell, which signals the kernel's group, would stop it.
+            )
+        finally:
+            os.close(theirs)
         self._printer = threading.Thread(target=self._print_log, name="activation-server log", daemon=True)
         self._printer.start()
 
     def serve(self, config: "Config", port: int) -> int:
         """Returns the port, once the server is ready."""
-        from activation_client import RequestError, ServerError
+        from activation_client import ServerError
 
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pickle.dump((config, port), pipe)
-        while self._printer.is_alive() and self._process.poll() is None:
-            if self._listening.wait(0.05):
-                return self._port
-        self._process.wait()
+        result = None
+        with self._result, contextlib.suppress(EOFError):
+            result = pickle.load(self._result)
+        if isinstance(result, int):
+            return result
+        status = self._process.wait()
         self._printer.join(_STOP_SECONDS)
-        if causes := re.findall(r"(?:^|\r)error: (.*)", self._log, re.MULTILINE):
-            raise RequestError(causes[-1])
-        last_line = self._log.strip().rpartition("\n")[2]
-        raise ServerError(f"The server ended with status {self._process.returncode}. Its log ends: {last_line}")
+        raise result or ServerError(f"The server ended with status {status} before it was ready. See its log.")
 
     def stop(self) -> None:
         if os.getpid() != self._parent:  # A fork of the parent has let go of its copy.
@@ -156,12 +159,8 @@ class _Child:
         assert self._process.stdout
         with self._process.stdout as pipe:
             for text in codecs.iterdecode(iter(lambda: os.read(pipe.fileno(), 65536), b""), "utf-8", "replace"):
-                self._log = self._log[-_KEPT_CHARACTERS:] + text
                 with contextlib.suppress(OSError, ValueError):  # The pipe must be emptied even so.
                     print(text, end="", file=sys.stderr, flush=True)
-                if not self._port and (found := re.search(r"listening on 127\.0\.0\.1:(\d+)\n", self._log)):
-                    self._port = int(found[1])
-                    self._listening.set()
 
 
 def _checked(file: str | os.PathLike[str] | None, keys: dict[str, Any]) -> "Config":
@@ -191,20 +190,28 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _main(parent: int) -> NoReturn:
-    """The child's side."""
+def _main(parent: int, descriptor: int) -> NoReturn:
+    """The child's side. It writes the port to `descriptor`, or else the error for the parent to raise."""
+    from activation_client import RequestError, ServerError
     from activation_server.__main__ import exit_after
-    from activation_server.commands.parser import build_parser
 
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     config, port = pickle.load(sys.stdin.buffer)
 
-    def serve() -> None:
-        from activation_server.commands import serve
+    def tell(result: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # The parent reads only the first.
+            os.write(descriptor, pickle.dumps(result))
 
-        serve.run(build_parser().parse_args(["serve", "--port", str(port)]), config)
+    def run() -> None:
+        from activation_server.commands.serve import serve_on_loopback
 
-    exit_after(serve)
+        try:
+            serve_on_loopback(config, port, tell)
+        except Exception as error:
+            tell((RequestError if isinstance(error, InputError) else ServerError)(explain(error)))
+            raise
+
+    exit_after(run)
 
 
 def _end_with(parent: int) -> None:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from activation_server.cluster.options import ClusterOptions
-from activation_server.cluster.placement import gpus_per_shard, require_ray
+from activation_server.cluster.placement import gpus_per_shard, prepare_for_ray
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
 from activation_server.transport.access import Access
@@ -33,7 +33,7 @@ def test_without_ray_more_shards_name_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
 
     with pytest.raises(InputError, match=r"needs the \[ray\] extra"):
-        require_ray()
+        prepare_for_ray(ClusterOptions(), 2)
 
 
 @pytest.mark.parametrize(
@@ -73,5 +73,6 @@ def test_a_shard_listens_no_more_widely_than_the_front():
     assert options.access_of(1, Access("0.0.0.0"), "192.0.2.1").host == "0.0.0.0"
     assert options.access_of(1, Access("192.0.2.2"), "192.0.2.1").host == "192.0.2.1"
     assert options.access_of(1, Access(token="own", is_private=True), "192.0.2.1").host == "192.0.2.1"
+    assert options.access_of(1, Access("0.0.0.0", published_on="127.0.0.1"), "192.0.2.1").published_on is None
     with pytest.raises(InputError, match="keeps the service to one machine"):
         options.access_of(1, Access(), "192.0.2.1")

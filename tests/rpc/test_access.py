@@ -1,8 +1,11 @@
 """Tokens, TLS and the port."""
 
+import contextlib
 import datetime
-import logging
+import http.client
+import re
 import socket
+import ssl
 from unittest import mock
 
 import grpc
@@ -13,6 +16,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from activation_client import AuthenticationError, RequestError, StreamTimeoutError
+from activation_server.commands.parser import build_parser
+from activation_server.commands.serve import access_from
 from activation_server.errors import InputError
 from activation_server.transport import access
 from tests.rpc.calls import SERVING, channel_to, health
@@ -35,7 +40,7 @@ def write_certificate(stem):
 
 
 def test_every_call_but_health_needs_the_token_which_is_never_shown(serve, connect, launch, monkeypatch):
-    server = serve(environment={"ACTIVATION_TOKEN": TOKEN + "\n"}).ready()
+    server = serve("--metrics-port", 0, environment={"ACTIVATION_TOKEN": TOKEN + "\n"}).ready()
     refused, allowed = (launch("status", server.address, environment={"ACTIVATION_TOKEN": t}) for t in ("", TOKEN))
     for token, words in [(None, "needs a token"), (TOKEN[:-1], "wrong"), (TOKEN + "x", "wrong")]:
         client = connect(server.address, token=token)
@@ -49,6 +54,8 @@ def test_every_call_but_health_needs_the_token_which_is_never_shown(serve, conne
 
     assert error.value.code() == grpc.StatusCode.UNAUTHENTICATED and health(server.address) == SERVING
     assert len(client.next()) == 8
+    assert [scrape(server, token) for token in (None, TOKEN[:-1], "é")] == [(401, b"")] * 3
+    assert b"activation_server_ready 1" in scrape(server, TOKEN)[1]
     assert (refused.wait(), allowed.wait()) == (1, 0) and "needs a token" in refused.stderr
     shown = [server.stdout, server.stderr, allowed.stdout, client.info.to_json(), str(client.state_dict())]
     assert TOKEN[:-1] not in "".join(shown)
@@ -57,11 +64,14 @@ def test_every_call_but_health_needs_the_token_which_is_never_shown(serve, conne
 def test_tls_serves_only_those_who_trust_its_certificate(serve, endless, connect, launch, tmp_path):
     (certificate, key), (stranger, _) = write_certificate(tmp_path / "own"), write_certificate(tmp_path / "other")
     (tmp_path / "cut.pem").write_bytes(certificate.read_bytes()[:100])
-    port = serve("--tls-cert", certificate, "--tls-key", key).ready().port
-    address = f"localhost:{port}"
+    server = serve("--tls-cert", certificate, "--tls-key", key, "--metrics-port", 0).ready()
+    port, address = server.port, f"localhost:{server.port}"
     status = launch("status", address, "--tls", certificate)
 
     assert len(connect(address, tls=certificate).next()) == 8 and status.wait() == 0
+    assert scrape(server, None, certificate)[0] == 200
+    with pytest.raises((ConnectionError, http.client.HTTPException)):
+        scrape(server, None)
     with pytest.raises(StreamTimeoutError, match="if it uses TLS, pass tls"):
         _ = connect(address, timeout=1).info
     for target, tls, words in [
@@ -84,23 +94,56 @@ def test_tls_files_that_do_not_go_together_are_refused(tmp_path):
             access.bind(mock.Mock(), access.Access(port=0, tls_cert=certificate, tls_key=key))
 
 
+def is_refused(monkeypatch, arguments, environment):
+    """Whether that command may not listen. The sockets are mocks, so nothing is opened."""
+    server = mock.Mock()
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "create_server", server.create_server)
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        try:
+            access.bind(server, access_from(build_parser().parse_args(arguments)))
+        except InputError as error:
+            assert "export ACTIVATION_TOKEN=$(openssl rand" in str(error) and "--no-token" in str(error)
+            assert not server.mock_calls
+            return True
+    return False
+
+
+@pytest.mark.parametrize("command", [["serve"], ["serve", "--replay", "folder"], ["relay", "localhost:1"]])
 @pytest.mark.parametrize(
-    ("host", "token", "warns"),
+    ("flags", "environment", "refused"),
     [
-        ("0.0.0.0", None, True),
-        ("::", None, True),
-        ("0.0.0.0", TOKEN, False),
-        ("127.0.0.1", None, False),
-        ("::1", None, False),
-        ("localhost", None, False),
+        ("--host 0.0.0.0", {}, True),
+        ("--host ::", {}, True),
+        ("--host 192.0.2.1", {}, True),
+        ("--host 0.0.0.0", {"ACTIVATION_TOKEN": " "}, True),
+        ("--host 0.0.0.0", {"ACTIVATION_UPSTREAM_TOKEN": TOKEN, "ACTIVATION_HOST": "127.0.0.1"}, True),
+        ("--host 0.0.0.0 --published-on 0.0.0.0", {}, True),
+        ("--host 0.0.0.0 --published-on [::1]", {}, False),
+        ("--host 0.0.0.0", {"ACTIVATION_TOKEN": TOKEN}, False),
+        ("--host 0.0.0.0 --no-token", {}, False),
+        ("", {}, False),
+        ("--host ::1", {}, False),
+        ("--host localhost", {}, False),
     ],
 )
-def test_listening_beyond_loopback_without_a_token_is_warned_of(monkeypatch, caplog, host, token, warns):
-    monkeypatch.setattr(socket, "create_server", mock.Mock())  # With the server a mock too, nothing is opened.
-    with caplog.at_level(logging.WARNING):
-        access.bind(mock.Mock(), access.Access(host, token=token))
+def test_listening_beyond_loopback_needs_a_token(monkeypatch, command, flags, environment, refused):
+    assert is_refused(monkeypatch, [*command, *flags.split()], environment) == refused
 
-    assert ("NO TOKEN" in caplog.text) == warns
+
+def scrape(server, token, certificate=None):
+    """The status and body of /metrics."""
+    port = int(re.search(r"Metrics are at https?://127\.0\.0\.1:(\d+)/metrics", server.stderr)[1])
+    connection = http.client.HTTPConnection("localhost", port)
+    if certificate:
+        connection = http.client.HTTPSConnection(
+            "localhost", port, context=ssl.create_default_context(cafile=certificate)
+        )
+    with contextlib.closing(connection):
+        connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {token}"} if token else {})
+        response = connection.getresponse()
+        return response.status, response.read()
 
 
 def test_a_second_server_on_the_same_port_exits_with_an_error(endless, serve):

@@ -1,6 +1,7 @@
 """What a client can ask beside the stream: sequences, prompts and evaluations."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from activation_client.queries.evaluation import Evaluation, LossSums, checked_s
 from activation_client.queries.prompts import PromptActivations, TracedSequence, next_request
 from activation_client.queries.whole_sequences import Selection, SequenceBatch, by_shard, padded
 from activation_client.stream.endpoint import Endpoint
-from activation_client.stream.question import Question
+from activation_client.stream.question import Question, close_all
 from activation_client.stream.to_device import resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 from activation_client.view import View
@@ -30,11 +31,11 @@ class Queries:
         """Once this is set, a server with another stream refuses every call."""
         self._endpoint, self._view, self._timeout = endpoint, view, timeout
         self._open: set[Question] = set()
+        weakref.finalize(self, close_all, self._open)  # At exit too, while their threads can still end.
 
     def cancel(self) -> None:
         """Ends every call that is under way."""
-        for question in list(self._open):
-            question.close()
+        close_all(self._open)
 
     def info(self) -> pb.Info:
         return self._ask("GetInfo", pb.GetInfoRequest()).answer(self._timeout).info

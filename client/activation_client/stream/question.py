@@ -98,12 +98,21 @@ class Question:
                     self._attempt = Attempt(self._endpoint, *self._asked, self._heard.put)
             raise ActivationError("The client was closed.")
         finally:
-            self.close()
+            self._end()
 
     def close(self) -> None:
         """Cancels the call, at the server too. Any thread may call this."""
+        if self in self._open_questions:
+            self._end()
+
+    def _end(self) -> None:
         self._open_questions.discard(self)
         if not forks.inherited():
             self._attempt.cancel()
             if threading.current_thread() is not self._attempt.thread:  # The garbage collector runs on any thread.
                 self._attempt.thread.join(2)
+
+
+def close_all(questions: set[Question]) -> None:
+    for question in list(questions):
+        question.close()

@@ -48,7 +48,8 @@ class ClusterOptions:
                 )
             host = other_node
         port, data_port = self.shard_port + shard if self.shard_port else 0, front.data_port and front.data_port + shard
-        return replace(front, host=host, port=port, metrics_port=None, data_port=data_port)
+        published_on = None if other_node else front.published_on
+        return replace(front, host=host, port=port, metrics_port=None, data_port=data_port, published_on=published_on)
 
     def address_of(self, shard: int, port: int, node: str, is_with_front: bool) -> str:
         """On the front's host it has no host of its own: whichever name led to the front leads to it too."""

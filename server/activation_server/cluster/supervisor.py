@@ -11,7 +11,7 @@ from typing import Any
 from activation_client.core.reminder import Reminder
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.cluster.options import ClusterOptions
-from activation_server.cluster.placement import leave_ray, place_shards, require_ray
+from activation_server.cluster.placement import leave_ray, place_shards
 from activation_server.cluster.shard import ShardState
 from activation_server.config import Config
 from activation_server.errors import InputError, explain
@@ -50,7 +50,6 @@ class Supervisor:
     """Starts the shards, and keeps asking each how it is. Any thread may use it."""
 
     def __init__(self, config: Config, options: ClusterOptions, access: Access) -> None:
-        require_ray()
         self.size = config.shards
         self.members: list[Member] = []
         self._fingerprint: dict[str, Any] | None = None
@@ -134,7 +133,6 @@ class Supervisor:
                 time.sleep(POLL_SECONDS)
         except BaseException as error:
             self._failure = explain(error)
-        threading.Event().wait()  # A local Ray would be killed with this thread, before it could be shut down.
 
     def _poll(self, shard: int, member: Member) -> None:
         if member.asked:

@@ -35,12 +35,24 @@ def _size(text: str) -> int:
 
 def _add_address_arguments(parser: argparse.ArgumentParser) -> None:
     port = _whole(0, 65535)
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; 0.0.0.0 for all (%(default)s)")
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="where to listen (%(default)s); 0.0.0.0 is everywhere, and needs $ACTIVATION_TOKEN",
+    )
     parser.add_argument("--port", type=port, default=50051, help="0 picks a free one (%(default)s)")
     parser.add_argument(
         "--data-port", type=port, metavar="PORT", help="send batches on plain sockets, for speed; 0 picks a free one"
     )
-    parser.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics over HTTP")
+    parser.add_argument("--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics at /metrics")
+    parser.add_argument(
+        "--no-token", action="store_true", help="listen beyond loopback although $ACTIVATION_TOKEN is not set"
+    )
+    parser.add_argument(
+        "--published-on",
+        metavar="ADDRESS",
+        help="in a container: the host's address for the port; loopback needs no token",
+    )
     parser.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
     parser.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")
 

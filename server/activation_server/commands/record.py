@@ -6,6 +6,7 @@ import logging
 from functools import partial
 
 from activation_server.cluster.options import cluster_options
+from activation_server.cluster.placement import prepare_for_ray
 from activation_server.cluster.recorded import start_for_recorder
 from activation_server.commands.settings import config_from
 from activation_server.errors import InputError
@@ -22,6 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     if config.epochs == "forever" and not max_rows:
         raise InputError("epochs is 'forever', so the recording would never end. Give --rows, or --epochs 1.")
     options = cluster_options(arguments, config.shards)
+    prepare_for_ray(options, config.shards)
     with contextlib.ExitStack() as resources:
         destination = resources.enter_context(contextlib.closing(Destination(arguments.out)))
         found = destination.claim()

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from collections.abc import Callable
 from functools import partial
 
 from pydantic import ByteSize
@@ -10,6 +11,7 @@ from activation_client.stream.endpoint import read_token
 from activation_server import startup
 from activation_server.cluster.front import Front
 from activation_server.cluster.options import ClusterOptions, cluster_options
+from activation_server.cluster.placement import prepare_for_ray
 from activation_server.cluster.recorded import start_for_recorder
 from activation_server.cluster.supervisor import Supervisor
 from activation_server.commands.settings import SHARING_KEYS, config_from, config_without_harvest, flag, given_keys
@@ -25,13 +27,20 @@ from activation_server.transport.access import Access
 _REPLAY_KEYS = ("batch_size", "epochs", *SHARING_KEYS)
 
 
-def run(arguments: argparse.Namespace, config: Config | None = None) -> None:
-    """`config` replaces the one that the arguments give."""
+def run(arguments: argparse.Namespace) -> None:
     if arguments.max_file_bytes and arguments.record is None:
         raise InputError("--max-file-bytes (or --max-shard-bytes) goes with --record.")
     access = access_from(arguments)
     with contextlib.ExitStack() as resources:
-        serve(_service(arguments, config, access, resources), access)
+        serve(_service(arguments, access, resources), access)
+
+
+def serve_on_loopback(config: Config, port: int, on_ready: Callable[[int], object]) -> None:
+    """What `activation_server.start` runs."""
+    access, options = Access(port=port, token=read_token()), ClusterOptions()
+    prepare_for_ray(options, config.shards)
+    with contextlib.ExitStack() as resources:
+        serve(_live_service(config, options, access, resources), access, on_ready)
 
 
 def access_from(arguments: argparse.Namespace) -> Access:
@@ -43,18 +52,23 @@ def access_from(arguments: argparse.Namespace) -> Access:
         arguments.tls_key,
         read_token(),
         data_port=arguments.data_port,
+        allows_no_token=arguments.no_token,
+        published_on=arguments.published_on,
     )
 
 
-def _service(
-    arguments: argparse.Namespace, config: Config | None, access: Access, resources: contextlib.ExitStack
-) -> Service:
+def _service(arguments: argparse.Namespace, access: Access, resources: contextlib.ExitStack) -> Service:
     if arguments.replay is not None:
         return StreamService(partial(startup.open_replay, arguments.replay, _replay_config(arguments)))
-    config = config or config_from(arguments)
+    config = config_from(arguments)
     options = cluster_options(arguments, config.shards)
+    prepare_for_ray(options, config.shards)
     if arguments.record is not None:
         return StreamService(partial(_open_recorded, arguments, _for_disk(config), options, resources))
+    return _live_service(config, options, access, resources)
+
+
+def _live_service(config: Config, options: ClusterOptions, access: Access, resources: contextlib.ExitStack) -> Service:
     if config.shards > 1:
         return Front(resources.enter_context(contextlib.closing(Supervisor(config, options, access))))
     return StreamService(partial(startup.open_live, config))

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from activation_client.v1 import activations_pb2 as pb
-from activation_server.errors import InputError, printable
+from activation_server.errors import printable
 
 
-def serve_metrics(host: str, port: int, get_status: Callable[[], pb.GetStatusResponse]) -> int:
-    """Returns the port. `get_status` is called from the HTTP server's threads."""
+def registry_of(get_status: Callable[[], pb.GetStatusResponse]) -> CollectorRegistry:
+    """`get_status` is called from the HTTP server's threads."""
     registry = CollectorRegistry()
     registry.register(_StatusCollector(get_status))
-    try:
-        return start_http_server(port, host, registry)[0].server_port
-    except OSError as error:
-        raise InputError(f"Cannot serve metrics on {host}:{port}: {error.strerror}.") from error
+    return registry
 
 
 class _StatusCollector(Collector):

@@ -19,10 +19,11 @@ from grpc_reflection.v1alpha import reflection
 from activation_client.core import wire
 from activation_server.errors import explain
 from activation_server.rpc.methods import Service
-from activation_server.rpc.metrics import serve_metrics
+from activation_server.rpc.metrics import registry_of
 from activation_server.rpc.service import StreamService
 from activation_server.transport.access import Access, TokenCheck, bind
 from activation_server.transport.data_port import DataPort
+from activation_server.transport.metrics_port import open_metrics_port
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,11 @@ _LINGER_SECONDS = 1.0  # For trainers that are between two calls when the server
 _WIND_DOWN_SECONDS = 2.0
 
 
-def serve(service: Service, access: Access) -> None:
-    """Returns on SIGINT or SIGTERM. If loading or harvesting fails, tells the trainers and then raises."""
+def serve(service: Service, access: Access, on_ready: Callable[[int], object] = lambda port: None) -> None:
+    """Returns on SIGINT or SIGTERM. If loading or harvesting fails, tells the trainers and then raises.
+
+    `on_ready` is given the port.
+    """
     loop = _event_loop()
     asyncio.set_event_loop(loop)
 
@@ -50,6 +54,7 @@ def serve(service: Service, access: Access) -> None:
 
     def ready(port: int) -> None:
         print(f"listening on {access.address(port)}\n", end="", flush=True)  # One write: a log may share the pipe.
+        on_ready(port)
 
     loop.run_until_complete(listen(service, access, bound, ready))
 
@@ -82,7 +87,7 @@ async def listen(
     _keep_freed_memory()
     _allow_more_open_files()
     earlier_tasks, checks = asyncio.all_tasks(), health.aio.HealthServicer()
-    server = grpc.aio.server(options=_OPTIONS, interceptors=[TokenCheck(access.token)] if access.token else [])
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[TokenCheck(access)] if access.token else [])
     server.add_generic_rpc_handlers(service.handlers())
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
@@ -134,8 +139,9 @@ def _open_data_port(service: Service, access: Access) -> DataPort | None:
 
 def _start_metrics(service: Service, access: Access, port: int) -> None:
     loop = asyncio.get_running_loop()
-    port = serve_metrics(access.host, port, lambda: asyncio.run_coroutine_threadsafe(service.status(), loop).result(10))
-    log.info("Metrics are at http://%s/metrics", access.address(port))
+    registry = registry_of(lambda: asyncio.run_coroutine_threadsafe(service.status(), loop).result(10))
+    port = open_metrics_port(access, port, registry)
+    log.info("Metrics are at %s://%s/metrics", "https" if access.tls_cert else "http", access.address(port))
 
 
 def _allow_more_open_files() -> None:
