@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from activation_client.core.host_memory import HostMemory
 from activation_client.core.recording_format import (
     MANIFEST,
     Content,
@@ -96,13 +95,13 @@ class Folder:
         for file in manifest.validation + manifest.train:
             self.check_size(file, sizes.get(file.name))
 
-    def load(self, file: FileEntry, manifest: Manifest, memory: HostMemory | None = None) -> Content:
-        """The file's content, in memory of its own. The checksum is of that copy, so nothing can change it unseen."""
+    def load(self, file: FileEntry, manifest: Manifest, memory: np.ndarray | None = None) -> Content:
+        """The file's content, read into `memory` or new memory. The checksum is of that copy, which nothing changes."""
         try:
             with self._open(file.name) as source:
                 self.check_size(file, source.seek(0, os.SEEK_END))
                 source.seek(0)
-                data = (memory or HostMemory(0)).allocate(file.bytes).numpy()
+                data = np.empty(file.bytes, np.uint8) if memory is None else memory[: file.bytes]
                 found = checksum(data, partial(self._read_into, file, source))
         except RecordingError:
             raise

@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from activation_client.core.host_memory import HostMemory
 from activation_client.core.recording_folder import Folder
 from activation_client.core.recording_format import MANIFEST, Content, FileEntry, Manifest
 from activation_server.errors import InputError
@@ -31,7 +30,7 @@ class RemoteFolder(Folder):
     def manifest(self) -> Manifest:
         return self.retry(super().manifest)
 
-    def load(self, file: FileEntry, manifest: Manifest, memory: HostMemory | None = None) -> Content:
+    def load(self, file: FileEntry, manifest: Manifest, memory: np.ndarray | None = None) -> Content:
         return self.retry(partial(super().load, file, manifest, memory))
 
     def retry(self, attempt: Callable[[], T]) -> T:

@@ -17,8 +17,7 @@ from activation_server.worker import Worker
 
 _STEP_BYTES = 16 << 20
 _CACHED_FILES = 16
-SPARE_FILES = 1
-"""How many files' worth of memory is kept for reuse."""
+_SPARE_FILES = 6  # What a pass lets go of when it ends, for the next one.
 
 
 class FileReader:
@@ -29,7 +28,7 @@ class FileReader:
         self._step_rows = max(1, _STEP_BYTES // manifest.layout.row_bytes)
         self._folder = folder
         self._manifest = manifest
-        self._memory = HostMemory(SPARE_FILES)
+        self._memory = HostMemory(_SPARE_FILES)
         self._sequences_in = functools.lru_cache(_CACHED_FILES)(self._read_sequences)
         rows = itertools.accumulate(file.rows for file in files)
         self._bounds = [BEGINNING, *(Position(*file.end, row) for file, row in zip(files, rows, strict=True))]
@@ -83,8 +82,9 @@ class FileReader:
         return Rows(file.end[0], first_row, labels, values)
 
     def _content(self, file: FileEntry) -> Content:
-        try:
-            return self._folder.load(file, self._manifest, self._memory)
+        size = max(file.bytes, self.files[-2].bytes) if self.files[1:] and file is self.files[-1] else file.bytes
+        try:  # The last file is short, and takes a whole block all the same, so that every block can be used again.
+            return self._folder.load(file, self._manifest, self._memory.allocate(size).numpy())
         except RecordingError as error:
             raise InputError(str(error)) from error
 
