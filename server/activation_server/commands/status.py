@@ -59,23 +59,20 @@ def _show(fetch: Callable[[], pb.GetStatusResponse], arguments: argparse.Namespa
 def as_json(value: Any) -> Any:
     """Every field, with null for an unset one. protobuf's own JSON would turn each 64-bit count into a string."""
     if isinstance(value, Message):
-        unset = {
-            field.name for field in value.DESCRIPTOR.fields if field.has_presence and not value.HasField(field.name)
-        }
-        fields = {
-            name: None if name in unset else as_json(getattr(value, name)) for name in value.DESCRIPTOR.fields_by_name
-        }
-        return fields | ({"split": _split_name(fields["split"])} if "split" in fields else {})
+        return {field.name: _field_as_json(value, field) for field in value.DESCRIPTOR.fields}
     if isinstance(value, str | int | float):
         return value
     return dict(value) if hasattr(value, "items") else [as_json(item) for item in value]
+
+
+def _field_as_json(message: Message, field: Any) -> Any:
+    if field.has_presence and not message.HasField(field.name):
+        return None
+    value = getattr(message, field.name)
+    return pb.Split.Name(value).removeprefix("SPLIT_").lower() if field.name == "split" else as_json(value)
 
 
 def _render(status: pb.GetStatusResponse, console: Console) -> Text:
     """A terminal gets one screen, less a line for the prompt. A pipe gets everything, and no line is wrapped."""
     lines = screen(status, console.width, console.height - 1) if sys.stdout.isatty() else screen(status)
     return Text("\n".join(lines))
-
-
-def _split_name(split: int) -> str:
-    return pb.Split.Name(split).removeprefix("SPLIT_").lower()
