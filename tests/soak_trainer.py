@@ -1,6 +1,7 @@
 """One trainer of the soak, which runs in a process of its own and leaves a record of all that it was given."""
 
 import json
+import math
 import os
 import random
 import signal
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from activation_client import BufferClient
-from activation_client.stream import carriers
+from activation_client.stream import call, carriers
 
 STALL_TIMEOUT = 1.0
 CARRIERS = [{"shared_memory": False}, {}, {"shared_memory": False, "direct": False}]
@@ -136,3 +137,4 @@ class Trainer:
             return attach(offer, host)
 
         carriers.attach_direct, carriers.STALL_SECONDS = attach_through_the_proxy, 2 * STALL_TIMEOUT
+        call._MOST_FAILED_SOCKETS = math.inf  # Or after two faults in a row there would be no socket left to hit.

@@ -51,6 +51,17 @@ def test_a_live_server_its_relay_and_a_replay_show_the_stream_its_size_and_what_
     eventually(lambda: not status(live.address).evaluations and not status(relay.address).evaluations)
 
 
+def test_with_outlier_ratio_the_epochs_size_is_an_estimate_until_its_end_has_been_served(serve, connect):
+    address = serve(outlier_ratio=1.1, epochs="forever").ready().address
+    before = status(address)
+    seen = [(int(batch.sequence), int(batch.position)) for batch in batches(connect(address, batch_size=1), 520)]
+    after = status(address)
+
+    assert (before.epoch_rows, before.epoch_is_exact) == (64 * 8, False)
+    assert (after.epoch_rows, after.epoch_is_exact) == (len(set(seen)), True) and after.epoch_rows < 64 * 8
+    assert after.outliers and sum(each.rows for each in after.outliers) <= after.dropped["outlier rows"]
+
+
 def test_the_shares_of_sources_and_roles_count_each_row_once_and_the_estimate_gives_way_to_the_true_size(
     numbered, connect, launch, background
 ):

@@ -25,9 +25,10 @@ def screen(status: Status, columns: float = math.inf, lines: float = math.inf) -
     With no limits, nothing is shortened. No line holds a control character.
     """
     room = max(_LEAST_NAME_COLUMNS, columns - _LABEL_COLUMNS)
+    name_columns = max(_LEAST_NAME_COLUMNS, room / 2 - len(" 100%, "))  # Two sources and their shares fit a line.
     topics = {
         label: _wrap(items, room)
-        for label, items in _summary(status, lambda name: _shorten(printable(name), room / 2 - 2)).items()
+        for label, items in _summary(status, lambda name: _shorten(printable(name), name_columns)).items()
         if items
     }
     table = _table(status, columns, max(_LEAST_TABLE_LINES, lines - len(topics)))

@@ -135,7 +135,9 @@ class LiveStream:
 
     def overview(self) -> Overview:
         epochs = None if self.config.epochs == "forever" else self.config.epochs
-        return Overview(epochs, outliers=self._dropped.commonest_outliers)
+        rows, is_counted = self._corpus.epoch_rows() or (None, False)
+        drops_by_value = bool(self.config.outlier_ratio) or any(self._dropped.counts.values())
+        return Overview(epochs, rows, is_counted and not drops_by_value, self._dropped.commonest_outliers)
 
     def dropped(self) -> dict[str, int]:
         return {**self._corpus.counts(), **self._dropped.counts}
