@@ -110,6 +110,7 @@ class BufferClient:
         self._timeout = timeout
         self._state = State(split)
         self._info: Info | None = None
+        self._may_change_stream = False
         self._prefetcher: Prefetcher | None = None
         self._stop_prefetcher: Callable[[], object] | None = None
         self._closed = False
@@ -136,6 +137,7 @@ class BufferClient:
     @property
     def info(self) -> Info:
         if self._info is None:
+            self._change_stream()
             info = self._queries.info()
             sites = site_numbers(self._view.sites, info.sites)
             described = describe(info, sites, self._subscribe.batch_size, self._view.normalize)
@@ -170,14 +172,18 @@ class BufferClient:
         """The place after the last batch returned. Small and JSON-safe, and the same on every rank."""
         return self._wrappers.marked(self._state.to_dict())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continues there, with any batch size and world size. The server checks it at the next use."""
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Continues there, with any batch size and world size. The server checks the state at the next use.
+
+        `strict=False` keeps the place and the row count even if the server has another stream, so rows may be repeated
+        or missed. It is refused if the place would mean something else, or if the sites or the factors differ.
+        """
         loaded = State.from_dict(state)
         if loaded.split != self._state.split:
             raise StateMismatchError(f"The state is of split {loaded.split!r}, not {self._state.split!r}.")
         wrappers.check_unmarked(state)
         self._wrappers.note_load()
-        self._info = None
+        self._info, self._may_change_stream = None, not strict
         self._restart_at(loaded)
 
     def sequence(self, id: Any) -> Any:
@@ -189,6 +195,7 @@ class BufferClient:
             ids = listed_ids(id)
             found = {each: self.sequence(each) for each in set(ids)}
             return [found[each] for each in ids]
+        self._change_stream()
         return self._queries.trace(whole_number("id", id, 0, 2**63 - 1))
 
     def activations(
@@ -349,8 +356,23 @@ class BufferClient:
         if self._stop_prefetcher:
             self._stop_prefetcher()
 
+    def _change_stream(self) -> None:
+        """After `strict=False`, gives the state the server's fingerprint. Its factors stay, so they cannot drift."""
+        if self._may_change_stream and (earlier := self._state.identity) is not None:
+            identity, changes = self._queries.continue_from(earlier)
+            if changes:
+                log.warning(
+                    "The state is of another stream, and strict=False keeps its place, so rows may be repeated or "
+                    "missed: %s.",
+                    "; ".join(changes),
+                )
+            identity = pb.Identity(fingerprint=identity.fingerprint, factors=earlier.factors)
+            self._restart_at(replace(self._state, identity=identity))
+        self._may_change_stream = False
+
     def _resolve_sites(self) -> None:
-        """Names take a call to the server, and so does `expect`."""
+        """Names take a call to the server, and so do `expect` and `strict=False`."""
+        self._change_stream()
         if self._expect is not None or any(isinstance(site, str) for site in self._view.sites):
             _ = self.info
 

@@ -16,6 +16,8 @@ _POSITION_FIELDS = ("epoch", "page", "offset", "row")
 
 @dataclass(frozen=True)
 class State:
+    """A trainer's place in a stream, and which stream that is. `to_dict` gives what `state_dict()` returns."""
+
     split: str
     position: pb.Position | None = None
     """After the last batch returned. None before the first."""

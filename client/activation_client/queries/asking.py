@@ -40,6 +40,12 @@ class Queries:
     def info(self) -> pb.Info:
         return self._ask("GetInfo", pb.GetInfoRequest()).answer(self._timeout).info
 
+    def continue_from(self, earlier: pb.Identity) -> tuple[pb.Identity, list[str]]:
+        """The server's identity, and how it differs from `earlier`. It refuses if a place cannot be carried over."""
+        request = pb.GetInfoRequest(earlier=earlier, is_brief=True)
+        answer = Question(self._endpoint, "GetInfo", request, b"", self._open).answer(self._timeout)
+        return answer.info.identity, list(answer.changes)
+
     def trace(self, id: int) -> TracedSequence:
         found = self._ask("GetSequence", pb.GetSequenceRequest(sequence=id)).answer(self._timeout)
         return TracedSequence(list(found.token_ids), list(found.tokens), found.text, found.source)

@@ -85,22 +85,26 @@ class Waiting(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., healthy: bool = ...) -> None: ...
 
 class GetInfoRequest(_message.Message):
-    __slots__ = ("expected", "start", "is_brief")
+    __slots__ = ("expected", "start", "is_brief", "earlier")
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     IS_BRIEF_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     start: Position
     is_brief: bool
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., is_brief: bool = ...) -> None: ...
+    earlier: Identity
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., is_brief: bool = ..., earlier: _Optional[_Union[Identity, _Mapping]] = ...) -> None: ...
 
 class GetInfoResponse(_message.Message):
-    __slots__ = ("info", "waiting")
+    __slots__ = ("info", "waiting", "changes")
     INFO_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     info: Info
     waiting: Waiting
-    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
+    changes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., changes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
     __slots__ = ("subscribe", "credit", "ring_attached", "begin", "take", "end", "direct_attached")

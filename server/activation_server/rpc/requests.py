@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
+import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.config.schema import MAX_BATCH_ROWS
 from activation_server.rpc.messages import identity_of
-from activation_server.stream.fingerprint import differences
+from activation_server.stream.fingerprint import compare, differences
 from activation_server.stream.interface import Description
 from activation_server.stream.rows import BEGINNING, Position
 from activation_server.transport.refusal import Refusal
@@ -57,16 +59,48 @@ def allowance_bytes(description: Description) -> int:
 
 
 def check_identity(expected: pb.Identity, actual: pb.Identity) -> None:
-    changes = differences(expected.fingerprint, actual.fingerprint)
+    """Refuses a trainer that was reading another stream."""
+    if changes := compare(expected.fingerprint, actual.fingerprint):
+        message = differences(expected.fingerprint, actual.fingerprint)
+        if any(not change.way_back and not change.obstacle for change in changes):
+            message += (
+                " To keep the place in this stream, where rows may then be repeated or missed, load the state with "
+                "strict=False."
+            )
+        raise _other_stream(message)
+    _check_factors(expected, actual)
+
+
+def check_continuation(earlier: pb.Identity, actual: pb.Identity) -> list[str]:
+    """Refuses a trainer that cannot keep its place, for `strict=False`. Otherwise lists what differs."""
+    changes = compare(earlier.fingerprint, actual.fingerprint)
+    if obstacles := [change for change in changes if change.obstacle]:
+        names = {change.name for change in obstacles}
+        old, new = (
+            {name: each.fingerprint[name] for name in names & set(each.fingerprint)} for each in (earlier, actual)
+        )
+        raise _other_stream(f"{differences(old, new)} Even strict=False cannot go on, because {obstacles[0].obstacle}.")
+    _check_factors(earlier, actual)
+    return list(map(str, changes))
+
+
+def _check_factors(expected: pb.Identity, actual: pb.Identity) -> None:
     old, new = list(expected.factors), list(actual.factors)
-    close = len(old) == len(new) and all(
-        math.isclose(a, b, rel_tol=FACTOR_TOLERANCE) for a, b in zip(old, new, strict=True)
-    )
-    if not changes and not close:
-        changes = f"the factors were {old} and are now {new}. To keep the old ones, give them as normalize."
-    if changes:
-        message = f"This is not the stream that the trainer was reading: {changes}"
-        raise Refusal(message, grpc.StatusCode.FAILED_PRECONDITION)
+    if len(old) != len(new) or not all(map(partial(math.isclose, rel_tol=FACTOR_TOLERANCE), old, new)):
+        raise _other_stream(
+            f"the factors were {_listed(old)} and are now {_listed(new)}, so the trainer's weights would not fit. "
+            f"To keep the old ones, set normalize = {_listed(old)}."
+        )
+
+
+def _listed(factors: list[float]) -> str:
+    """As few digits as give each float32 again, since gRPC limits an error's length."""
+    return f"[{', '.join(str(np.float32(factor)) for factor in factors)}]"
+
+
+def _other_stream(cause: str) -> Refusal:
+    message = f"This is not the stream that the trainer was reading: {cause}"
+    return Refusal(message, grpc.StatusCode.FAILED_PRECONDITION)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from activation_server.rpc.requests import (
     Query,
     Subscription,
     allowance_bytes,
+    check_continuation,
     check_identity,
     check_position,
     check_subscription,
@@ -133,6 +134,8 @@ class StreamService(Service):
         if request.HasField("start"):
             stream.check(check_position(request.start))
         response = pb.GetInfoResponse(info=self._info)
+        if request.HasField("earlier"):
+            response.changes.extend(check_continuation(request.earlier, self._info.identity))
         if not request.is_brief:
             response.info.mean, response.info.std = stream.description.mean.tobytes(), stream.description.std.tobytes()
         return response

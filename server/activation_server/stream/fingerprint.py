@@ -30,12 +30,15 @@ _FIRST_DEFAULTS = {
 """What a field means by being absent."""
 _LATER_FIELDS = {"data.digest", "data.validation_digest"}
 """Fields that a release added without changing any stream. They are compared only if both fingerprints have them."""
-_KEYS = {*Config.model_fields, *(f"data.{key}" for key in Source.model_fields)} - {"chat_template", "hook_point"}
+_KEYS = {*Config.model_fields, *(f"data.{key}" for key in Source.model_fields)} - {"chat_template"}
 """Fields whose value can be written in the config as it is."""
 
 _UNSET = {None, *map(json.dumps, (None, RUNNING_TEXT, BY_BYTES))}
 """Values that only an unset key resolves to."""
+_PLACE_FIELDS = {"packing", "batch_size * buffer_mult", "seq_len", "shards", "order version"}
+"""If one of these differs, a position in one stream says nothing of how far the other has come."""
 
+_SHOWN_CHARACTERS = 200
 _SOURCE_FIELD = re.compile(r"data\[(\d+)\]\.(.+)")
 
 
@@ -47,16 +50,31 @@ class Change(NamedTuple):
     new: str | None
 
     def __str__(self) -> str:
-        return f"{self.name} was {self.old or 'unset':.200} and is now {self.new or 'unset':.200}"
+        old, new = ((value or "unset")[:_SHOWN_CHARACTERS] for value in (self.old, self.new))
+        return f"{self.name} was {old} and is now {new}"
 
     @property
     def way_back(self) -> str | None:
         """The edit of the config that gives the old value, if there is one."""
+        if self.name == "batch_size * buffer_mult":
+            return f"make that product {self.old}"
         if _general(self.name) not in _KEYS:
             return None
         field = _SOURCE_FIELD.fullmatch(self.name)
         key, table = (field[2], f" in {_table(field)}") if field else (self.name, "")
-        return f"leave out {key}{table}" if self.old in _UNSET else f"set {key} = {self.old}{table}"
+        if self.old is None or self.old in _UNSET:
+            return f"leave out {key}{table}"
+        is_plain = len(self.old) <= _SHOWN_CHARACTERS and not self.old.startswith("[[")
+        return f"set {key} = {self.old}{table}" if is_plain else f"restore {key}{table}"
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a trainer cannot keep its place across this change. None if it can."""
+        if self.name in _PLACE_FIELDS:
+            return "the saved place would mean something else"
+        if self.name == "hook_point" or (self.name.startswith("models[") and None in (self.old, self.new)):
+            return "the trainer's weights would not fit the sites"
+        return None
 
 
 def fingerprint_of(config: Config, checkpoints: list[Checkpoint], corpus: Corpus) -> dict[str, Any]:
