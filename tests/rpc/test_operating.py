@@ -51,7 +51,7 @@ def test_reflection_describes_the_service(endless):
 
 def test_metrics_count_rows_and_keep_names_as_text(serve, connect):
     server = serve("--metrics-port", 0, window_bytes="1MiB")
-    connect(server.address, name=ODD_NAME).next()
+    connect(server.address, name=ODD_NAME, max_rows=288).next()
     eventually(lambda: status(server.address).sent_rows == 9 * 8 and status(server.address).passes[0].end_row == 512)
     port = int(re.search(r"Metrics are at http://127\.0\.0\.1:(\d+)/metrics", server.stderr)[1])
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
@@ -61,8 +61,10 @@ def test_metrics_count_rows_and_keep_names_as_text(serve, connect):
 
     # One batch was read, and eight more were prefetched.
     expected = {"ready": 1, "trainers": 1, "harvested_rows_total": 512, "sent_rows_total": 72}
-    expected |= {"trainer_position_rows": 72, "trainer_lag_rows": 512 - 72}
+    expected |= {"trainer_position_rows": 72, "trainer_lag_rows": 512 - 72, "trainer_done_ratio": 72 / 288}
+    expected |= {"source_rows_total": 512, "stream_info": 1, "evaluations": 0}
     assert {name: samples[name].value for name in expected} == expected
+    assert samples["stream_info"].labels["hooks"] == "blocks.2.hook_resid_pre"
     assert samples["trainer_lag_rows"].labels["name"] == ESCAPED_NAME
     assert "\x1b[2J" not in server.stderr
 
