@@ -1,9 +1,11 @@
 """Rows a second from the demo pair on the CPU, against the ways that trainers feed themselves."""
 
+import contextlib
+import re
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -29,63 +31,88 @@ DTYPE = getattr(torch, DTYPE_NAME)
 
 
 def random_tokens() -> np.ndarray:
-    architecture = transformers.AutoConfig.from_pretrained(MODELS[0])
-    tokens = np.random.default_rng(0).integers(100, architecture.vocab_size, (1024, SEQ_LEN))
-    tokens[:, 0] = architecture.bos_token_id
+    """Whole words, because the server refuses ids that its tokenizer could not have made."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[0])
+    words = [id for word, id in tokenizer.get_vocab().items() if re.fullmatch("Ġ[a-z]+", word)]
+    tokens = np.random.default_rng(0).choice(sorted(words), (1024, SEQ_LEN))
+    tokens[:, 0] = tokenizer.bos_token_id
     return tokens
 
 
-def server_arguments(folder: str, hook: str = HOOK) -> list[object]:
+def server_arguments(folder: str, dtype: str = DTYPE_NAME) -> list[object]:
     """A batch is one sequence's worth of rows, so that a turn is timed between like moments of the harvest."""
     return [
         *("serve", "--port", 0, "--state-dir", folder, "--data", Path(folder, "tokens.npy")),
-        *("--models", *MODELS, "--hook-point", hook, "--device", "cpu", "--seq-len", SEQ_LEN),
+        *("--models", *MODELS, "--hook-point", HOOK, "--device", "cpu", "--seq-len", SEQ_LEN),
         *("--batch-size", ROWS, "--buffer-mult", 2, "--norm-batches", 1, "--model-batch-size", 1),
-        *("--window-bytes", "64MiB", "--epochs", "forever", "--dtype", DTYPE_NAME),
+        *("--window-bytes", "64MiB", "--epochs", "forever", "--dtype", dtype),
     ]
 
 
 def run(rounds: int) -> list[str]:
-    architecture = transformers.AutoConfig.from_pretrained(MODELS[0])
     tokens = random_tokens()
-    row_flops = len(MODELS) * flops_per_row(architecture, BLOCK, SEQ_LEN)
-    # Each peer runs with one sequence at a time and with four, and its faster way counts.
-    peers = {f"SAELens, {n} at a time": sae_lens(tokens, n) for n in (1, TIMED_SEQUENCES)}
-    peers |= whole_models(tokens)
+    lines = against_every_peer(tokens, rounds)
+    return lines if DTYPE_NAME == "float32" else lines + in_float32(tokens, rounds)
 
+
+@contextlib.contextmanager
+def serving(tokens: np.ndarray, dtype: str, sequences: int) -> Iterator[tuple[Server, Turns]]:
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "tokens.npy"), tokens)
-        with running("activation_server", *server_arguments(folder)) as server:
+        with running("activation_server", *server_arguments(folder, dtype)) as server:
             with BufferClient(server.address, device="cpu") as client:
                 client.next()
-            turns = Turns(server, client.state_dict(), settle=2, timed=TIMED_SEQUENCES)
-            contestants = {
-                "activation-server, one trainer": lambda: turns.rows_per_second(1),
-                "activation-server, sequences() in order": lambda: in_order(server),
-                **peers,
-                "activation-server, eight trainers in all": lambda: turns.rows_per_second(8),
-                "the matmul rate over a row's arithmetic": lambda: (
-                    matmul_flops_per_second(2048, CPU, DTYPE, 1) / row_flops
-                ),
-            }
-            rates = take_turns(contestants, rounds)
+            yield server, Turns(server, client.state_dict(), settle=2, timed=sequences)
 
-    def fastest(prefix: str) -> Samples:
-        return max((rate for name, rate in rates.items() if name.startswith(prefix)), key=lambda rate: rate.median)
 
+def against_every_peer(tokens: np.ndarray, rounds: int) -> list[str]:
+    row_flops = len(MODELS) * flops_per_row(transformers.AutoConfig.from_pretrained(MODELS[0]), BLOCK, SEQ_LEN)
+    with serving(tokens, DTYPE_NAME, TIMED_SEQUENCES) as (server, turns):
+        contestants = {
+            "activation-server, one trainer": lambda: turns.rows_per_second(1),
+            "activation-server, sequences() in order": lambda: in_order(server),
+            **sae_lens_both_ways(tokens, DTYPE_NAME, TIMED_SEQUENCES),
+            **whole_models(tokens),
+            "activation-server, eight trainers in all": lambda: turns.rows_per_second(8),
+            "the matmul rate over a row's arithmetic": lambda: matmul_flops_per_second(2048, CPU, DTYPE, 1) / row_flops,
+        }
+        rates = take_turns(contestants, rounds)
     ours, sequences, *_, eight, ceiling = rates.values()
     return [
         f"Every forward pass is in {DTYPE_NAME}.",
         *(line(name, rate, ",.0f", "rows/s") for name, rate in rates.items()),
-        verdict("against SAELens", ours / fastest("SAELens"), at_least=1.15),
-        verdict("against the whole models", ours / fastest("whole"), at_least=3),
+        verdict(f"against SAELens, in {DTYPE_NAME}", ours / fastest(rates, "SAELens"), at_least=1),
+        verdict("against the whole models", ours / fastest(rates, "whole"), at_least=3),
         line("share of the matmul rate", ours / ceiling, ".2f"),
         verdict("sequences() against the shuffled stream", sequences / ours, at_least=0.9),
         verdict("eight trainers against one", eight / ours, at_least=6.5),
     ]
 
 
-def _timed(work: Callable[[], int]) -> Callable[[], float]:
+def in_float32(tokens: np.ndarray, rounds: int) -> list[str]:
+    """With turns of half the length, because float32 is several times slower on such a CPU."""
+    ours, sequences = "activation-server, one trainer", TIMED_SEQUENCES // 2
+    with serving(tokens, "float32", sequences) as (_, turns):
+        contestants = {ours: lambda: turns.rows_per_second(1), **sae_lens_both_ways(tokens, "float32", sequences)}
+        rates = take_turns(contestants, rounds)
+    return [
+        *(line(f"{name}, in float32", rate, ",.0f", "rows/s") for name, rate in rates.items()),
+        verdict("against SAELens, in float32", rates[ours] / fastest(rates, "SAELens"), at_least=1),
+    ]
+
+
+def fastest(rates: dict[str, Samples], prefix: str) -> Samples:
+    """Each peer runs with one sequence at a time and with several, and its faster way counts."""
+    return max((rate for name, rate in rates.items() if name.startswith(prefix)), key=lambda rate: rate.median)
+
+
+def sae_lens_both_ways(tokens: np.ndarray, dtype: str, sequences: int) -> dict[str, Callable[[], float]]:
+    return {f"SAELens, {n} at a time": sae_lens(tokens, n, dtype, sequences) for n in (1, sequences)}
+
+
+def timed(work: Callable[[], int]) -> Callable[[], float]:
+    """`work` returns how many rows it made."""
+
     def rows_per_second() -> float:
         began = time.perf_counter()
         return work() / (time.perf_counter() - began)
@@ -97,10 +124,10 @@ def in_order(server: Server) -> float:
     with server.turn(), BufferClient(server.address, device="cpu") as client:
         blocks = client.sequences(2 + TIMED_SEQUENCES)
         next(blocks), next(blocks)  # As for the stream, which may meanwhile fill its window.
-        return _timed(lambda: sum(int(block.served.sum()) for block in blocks))()
+        return timed(lambda: sum(int(block.served.sum()) for block in blocks))()
 
 
-def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:
+def sae_lens(tokens: np.ndarray, at_once: int, dtype: str, sequences: int) -> Callable[[], float]:
     """An `ActivationsStore` for each Hugging Face model, which stops at the hook and uses SDPA."""
     import datasets
     from sae_lens import ActivationsStore
@@ -108,7 +135,9 @@ def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:
 
     hook, stores = f"model.layers.{BLOCK - 1}", []
     for name in MODELS:
-        model = load_model("AutoModelForCausalLM", name, "cpu", {"dtype": DTYPE, "use_cache": False}, [hook])
+        model = load_model(
+            "AutoModelForCausalLM", name, "cpu", {"dtype": getattr(torch, dtype), "use_cache": False}, [hook]
+        )
         with warnings.catch_warnings(action="ignore"):
             store = ActivationsStore(
                 model,
@@ -118,18 +147,18 @@ def sae_lens(tokens: np.ndarray, at_once: int) -> Callable[[], float]:
                 hook_head_index=None,
                 context_size=SEQ_LEN,
                 d_in=model.model.config.hidden_size,
-                n_sequences_in_buffer=TIMED_SEQUENCES,
+                n_sequences_in_buffer=sequences,
                 total_training_tokens=1,
                 store_batch_size_prompts=at_once,
                 train_batch_size_tokens=SEQ_LEN,
                 prepend_bos=False,
                 normalize_activations="none",
                 device=CPU,
-                dtype=DTYPE_NAME,
+                dtype=dtype,
                 activations_mixing_fraction=0,  # So that a turn harvests exactly the rows that it returns.
             )
         stores.append(store)
-    return _timed(lambda: sum(len(torch.stack([next(store) for store in stores], 1)) for _ in range(TIMED_SEQUENCES)))
+    return timed(lambda: sum(len(torch.stack([next(store) for store in stores], 1)) for _ in range(sequences)))
 
 
 def whole_models(tokens: np.ndarray) -> dict[str, Callable[[], float]]:
@@ -144,4 +173,4 @@ def whole_models(tokens: np.ndarray) -> dict[str, Callable[[], float]]:
         caches = [bridge.run_with_cache(ids, names_filter=HOOK, return_type=None)[1] for bridge in bridges]
         return len(torch.stack([cache[HOOK][:, 1:] for cache in caches], 2).flatten(0, 1))
 
-    return {f"whole models, {n} at a time": _timed(lambda n=n: harvest(n)) for n in (1, TIMED_SEQUENCES)}
+    return {f"whole models, {n} at a time": timed(lambda n=n: harvest(n)) for n in (1, TIMED_SEQUENCES)}

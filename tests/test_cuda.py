@@ -8,7 +8,6 @@ import torch
 
 from activation_client import BufferClient
 from activation_server.errors import InputError
-from activation_server.models.aliases import LAYOUTS
 from activation_server.stream.rows import BEGINNING, Position
 from tests import tiny
 from tests.models.harvesting import harvester_for, random_ids
@@ -39,7 +38,7 @@ def relative_error(actual, expected):
     return float((actual.float().cpu() - expected.float()).norm() / expected.float().norm())
 
 
-@pytest.mark.parametrize("architecture", LAYOUTS)
+@pytest.mark.parametrize("architecture", tiny.COMMON)
 def test_compiled_blocks_give_the_whole_eager_models_values(architecture, tmp_path):
     model, sequences = tiny.random_model(architecture), random_ids(160, 33)
     hooks = [HOOK] + ([] if architecture == "gpt_neox" else ["blocks.1.hook_resid_mid"])
@@ -51,7 +50,7 @@ def test_compiled_blocks_give_the_whole_eager_models_values(architecture, tmp_pa
 
 
 @pytest.mark.parametrize("compile", [True, False])
-@pytest.mark.parametrize("architecture", [*LAYOUTS, "phi"])
+@pytest.mark.parametrize("architecture", [*tiny.COMMON, "phi", "gpt_oss", "falcon"])
 def test_packed_sequences_have_their_own_values_and_compile_once(architecture, compile, tmp_path):
     model = tiny.random_model(architecture)
     harvester = harvester_for([tiny.save_model(tmp_path, model)], HOOK, device="cuda", compile=compile)
@@ -78,7 +77,7 @@ def test_a_sequence_that_is_not_finite_spoils_no_other_in_its_group(tmp_path):
 def test_small_tiles_give_the_same_values_for_wide_heads(tmp_path, monkeypatch):
     models, ids = [tiny.save_model(tmp_path, tiny.random_model("gemma2", head_dim=256))], random_ids(160)
     usual = harvester_for(models, HOOK, device="cuda", dtype="float16").run(ids)
-    monkeypatch.setattr("activation_server.models.attention._needs_small_tiles", lambda device: True)
+    monkeypatch.setattr("activation_server.models.attention._has_little_shared_memory", lambda device: True)
 
     assert relative_error(harvester_for(models, HOOK, device="cuda", dtype="float16").run(ids), usual.cpu()) < 0.02
 

@@ -37,12 +37,17 @@ ARCHITECTURES = {
         "mlp_only_layers": [2],
     },
     "phi": _ROTARY,
+    "phimoe": {**_GROUPED, "head_dim": 8, "sliding_window": 32, "num_local_experts": 4},
+    "granite": {**_GROUPED, "head_dim": 8, "residual_multiplier": 0.22},
+    "granitemoeshared": {**_GROUPED, "head_dim": 8, "residual_multiplier": 0.22, "shared_intermediate_size": 16},
     "gpt_oss": {**_GROUPED, "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
     "opt": {**_ROTARY, "ffn_dim": 64, "word_embed_proj_dim": 16},
     "falcon": {"hidden_size": D_MODEL, "num_hidden_layers": N_BLOCKS, "num_attention_heads": 4},
     "bloom": {"hidden_size": D_MODEL, "n_layer": N_BLOCKS, "n_head": 4},
     "mamba": {"hidden_size": D_MODEL, "num_hidden_layers": N_BLOCKS, "state_size": 4},
 }
+COMMON = list(ARCHITECTURES)[:12]
+"""Those that have every one of the hook names, up to Qwen3-MoE."""
 
 
 def byte_tokenizer(**special):

@@ -1,3 +1,4 @@
+import json
 import logging
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 
 from activation_server.errors import InputError
 from tests import tiny
-from tests.models.harvesting import harvester_for, random_ids
+from tests.models.harvesting import assert_close, harvester_for, random_ids, relative_error
 from tests.streams import hidden_states, stream_of
 
 HOOK = "blocks.2.hook_resid_pre"
@@ -148,3 +149,53 @@ def test_an_adapter_that_adds_virtual_tokens_is_refused(pair, tmp_path):
 
     with pytest.raises(InputError, match="virtual tokens"):
         harvester_for([{"name": pair[0], "adapter": str(tmp_path)}], HOOK)
+
+
+@pytest.mark.parametrize("hook", [HOOK, BRIDGED])
+@pytest.mark.parametrize(("base", "listed"), [("phi3", ["q_proj", "down_proj"]), ("llama", ["down_proj"])])
+def test_an_adapter_with_weights_that_nothing_reads_is_refused(base, listed, hook, tmp_path):
+    """A split projection on a base that has fused ones, and a config that lists too few modules."""
+    tiny.save_adapter(tmp_path / "lora", tiny.random_model(), target_modules=["q_proj", "down_proj"])
+    settings = tmp_path / "lora" / "adapter_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"target_modules": listed}))
+    model = {"name": tiny.save_model(tmp_path / "base", tiny.random_model(base)), "adapter": str(tmp_path / "lora")}
+
+    with pytest.raises(InputError, match=r"weights that nothing reads, such as model.layers.0.self_attn.q_proj.lora_A"):
+        harvester_for([model], hook)
+
+
+def test_a_base_switches_among_adapters_of_other_kinds_and_plain_ones(pair, tmp_path):
+    kinds = [{"use_dora": True}, {"use_rslora": True}, {"lora_bias": True}, {"target_modules": ["up_proj"]}]
+    base = tiny.save_model(tmp_path / "base", tiny.random_model(attention_bias=True))
+    merged = [
+        tiny.save_adapter(
+            tmp_path / str(n), tiny.random_model(attention_bias=True), n, **{"target_modules": ["v_proj"]} | kind
+        )
+        for n, kind in enumerate(kinds)
+    ]
+    models = [base, *({"name": base, "adapter": str(tmp_path / str(n))} for n in range(len(kinds)))]
+    harvester, ids = harvester_for(models, HOOK), random_ids(9)
+
+    assert len(harvester.plan.placements) == 1
+    for _ in range(2):
+        assert_close(
+            harvester.run(ids)[0], torch.stack([hidden_states(each, ids, 2)[0] for each in (base, *merged)], 1)
+        )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_keep_an_adapter_that_merging_would_round_away(dtype, pair, tmp_path):
+    import peft
+
+    lora = peft.LoraConfig(r=2, lora_alpha=0.003, target_modules=["v_proj"], init_lora_weights=False)
+    model = tiny.random_model().to(getattr(torch, dtype))
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path)  # PEFT runs the adapter in float32.
+    layer, (ids,), seen = model.model.layers[0].self_attn.v_proj, random_ids(150), []
+    layer.register_forward_hook(lambda _, inputs, output: seen.append(output[0].float()))
+    hidden_states(model, [ids], 0)
+    models = [pair[0], {"name": pair[0], "adapter": str(tmp_path)}]
+
+    plain, adapted = harvester_for(models, "model.layers.0.self_attn.v_proj", dtype=dtype).sites([ids])
+
+    assert 0 < relative_error(seen[0], plain[0]) < 2**-8
+    assert relative_error(adapted[0] - plain[0], seen[0] - plain[0]) < 0.15

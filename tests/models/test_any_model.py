@@ -1,14 +1,11 @@
-"""Module paths, other architectures, the comparison at the start, and compiled blocks."""
+"""Module paths, and hooks of each model's own."""
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 
 from activation_server.errors import InputError
-from activation_server.models import aliases, huggingface
 from tests import tiny
-from tests.models.harvesting import harvester_for, random_ids
-from tests.models.test_paths import assert_close
+from tests.models.harvesting import assert_close, harvester_for, random_ids
 from tests.streams import hidden_states
 
 
@@ -26,16 +23,6 @@ def test_paths_and_residual_hooks_work_on_other_architectures(architecture, path
         assert_close(site[0], expected.reshape(12, -1))
 
 
-def test_an_attention_that_drops_sinks_is_noticed(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(aliases.LAYOUTS, "gpt_oss", aliases.LAYOUTS["llama"])
-    model, ids = tiny.random_model("gpt_oss"), random_ids(20)
-
-    acts = harvester_for([tiny.save_model(tmp_path, model)], "blocks.2.hook_resid_pre").run(ids)
-
-    assert "differs from its own eager pass" in caplog.text
-    assert_close(acts[0, :, 0], hidden_states(model, ids, 2)[0])
-
-
 def test_each_model_may_have_its_own_hooks_and_a_star_is_every_block(pair):
     models, ids = [pair[0], {"name": pair[1], "hook_point": "model.layers.1"}], random_ids(9)
 
@@ -51,20 +38,3 @@ def test_scales_that_nothing_reads_are_refused(tmp_path):
 
     with pytest.raises(InputError, match="1 weights that nothing reads"):
         harvester_for([str(tmp_path)], "model.layers.1")
-
-
-def test_blocks_with_the_same_hooks_inside_compile_once_for_all_packed_batches(pair, monkeypatch, caplog):
-    counter = CompileCounter()
-    monkeypatch.setattr(
-        huggingface, "_compile", lambda forward: torch.compile(forward, backend=counter, dynamic=False, fullgraph=True)
-    )
-    harvester = harvester_for(pair[:1], [f"blocks.{block}.hook_mlp_out" for block in (1, 2, 3)])
-    batches = [[random_ids(5, 15)], [random_ids(9, 8, 3)]]
-    expected = [harvester.run_packed(groups) for groups in batches]
-    [(model, _)] = harvester._models.values()
-    model._is_compiled = True
-
-    for groups, eager in zip(batches, expected, strict=True):
-        assert_close(harvester.run_packed(groups), eager)
-    assert "runs eagerly" not in caplog.text
-    assert counter.frame_count == 2  # Block 0 has no hook.

@@ -4,16 +4,14 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from activation_server.models.aliases import LAYOUTS
 from tests import tiny
-from tests.models.harvesting import harvester_for, random_ids
-from tests.models.test_paths import assert_close
+from tests.models.harvesting import assert_close, harvester_for, random_ids
 from tests.streams import hidden_states
 
 HOOK = "blocks.2.hook_resid_pre"
 
 
-@pytest.mark.parametrize("architecture", [*LAYOUTS, "phi"])
+@pytest.mark.parametrize("architecture", [*tiny.COMMON, "phi"])
 def test_each_packed_sequence_has_the_values_that_it_has_alone(architecture, tmp_path):
     model, groups = tiny.random_model(architecture), [random_ids(20, 1, 135), random_ids(7, 30)]
 

@@ -4,25 +4,21 @@ import pytest
 import torch
 import transformers
 
-from activation_server.models.aliases import LAYOUTS
 from tests import tiny
-from tests.models.harvesting import harvester_for, random_ids
+from tests.models.current import current_model
+from tests.models.harvesting import assert_close, harvester_for, random_ids
 from tests.streams import hidden_states
 
 
 @torch.no_grad()
-def bridge_cache(model, ids):
+def bridge_cache(model, ids, reads_mlp_in=True):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     bridge = build_bridge_from_module(model, type(model).__name__, hf_config=model.config)
-    bridge.set_use_hook_mlp_in(True)
+    if reads_mlp_in:
+        bridge.set_use_hook_mlp_in(True)
     ids = torch.as_tensor(ids)[None]
     return bridge.run_with_cache(ids, attention_mask=torch.ones_like(ids))[1]
-
-
-def assert_close(actual, expected, name=""):
-    atol = 1e-4 * float(expected.abs().max())
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=atol, msg=lambda text: f"{name} {text}")
 
 
 def points_of(architecture):
@@ -36,8 +32,8 @@ def points_of(architecture):
     return points + [f"{norm}.hook_{end}" for norm in norms for end in ("in", "normalized", "out")]
 
 
-@pytest.mark.parametrize("architecture", LAYOUTS)
-def test_the_cut_model_gives_transformerlens_values(architecture, tmp_path, caplog):
+@pytest.mark.parametrize("architecture", tiny.COMMON)
+def test_the_cut_model_gives_transformerlens_values(architecture, tmp_path):
     hooks = ["blocks.0.hook_resid_pre", "blocks.3.hook_resid_post"]
     hooks += [f"blocks.{block}.{point}" for block in (1, 2) for point in points_of(architecture)]
     model, (ids, short) = tiny.random_model(architecture), random_ids(150, 20)
@@ -48,10 +44,22 @@ def test_the_cut_model_gives_transformerlens_values(architecture, tmp_path, capl
 
     sites = harvester.sites([ids, short])
 
-    assert harvester.plan.placements[0].is_cut and "falls back" not in caplog.text
+    assert harvester.plan.placements[0].is_cut
     cache = bridge_cache(model, ids)
     for hook, site in zip(hooks, sites, strict=True):
         assert_close(site[0], cache[hook][0].flatten(1), hook)
+
+
+@pytest.mark.parametrize("name", ["Gemma 4", "Gemma 4 with experts"])
+def test_a_block_that_adds_and_scales_more_gives_transformerlens_values(name, tmp_path):
+    hooks = [f"blocks.1.{point}" for point in ("hook_resid_pre", "hook_resid_post", "hook_attn_out", "hook_mlp_out")]
+    model, (ids,) = current_model(name), random_ids(20)
+    harvester = harvester_for([tiny.save_model(tmp_path, model)], hooks)
+
+    assert harvester.plan.placements[0].is_cut
+    cache = bridge_cache(model, ids, reads_mlp_in=False)
+    for hook, site in zip(hooks, harvester.sites([ids]), strict=True):
+        assert_close(site[0], cache[hook][0], hook)
 
 
 @pytest.mark.parametrize("change", [{"attn_logit_softcapping": None}, {"sliding_window": 256}])

@@ -17,7 +17,7 @@ from tests import tiny
 from tests.models.harvesting import harvester_for, random_ids
 from tests.streams import hidden_states
 
-FAST, GENERAL = "blocks.2.hook_resid_pre", "blocks.2.hook_in"
+FAST, GENERAL = "blocks.2.hook_resid_pre", ["blocks.2.hook_in", "hook_embed"]
 
 
 def save_model(folder, layout):

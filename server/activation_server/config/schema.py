@@ -208,8 +208,8 @@ class Config(Table):
     """Where the shuffle buffer lives; 'cpu' is host memory. By default, with the first model."""
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     """The precision of the forward pass. The wire always carries bfloat16."""
-    compile: bool = True
-    """On a GPU, compile the models' blocks."""
+    compile: bool | None = None
+    """Compile the models' blocks. By default, only on a GPU."""
     evaluation: bool = False
     """Load the later blocks and the head too, so that trainers can evaluate. It does not change the stream."""
     trust_remote_code: bool = False

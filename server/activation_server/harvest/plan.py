@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from activation_client.core.layout import RowLayout
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
-from activation_server.models.bridge import bridge_weight_bytes, bridge_widths
+from activation_server.models.adapters import leaves_base_intact
+from activation_server.models.bridge import bridge_widths
 from activation_server.models.checkpoints import Checkpoint
-from activation_server.models.cut import Cut, plan_cut
+from activation_server.models.cut import Cut, NeedsBridge, plan_cut
+from activation_server.models.quantization import weight_sizes
 from activation_server.models.weight_files import LocalWeights
-from activation_server.models.weights import leaves_base_intact
+from activation_server.models.weights import empty_model, failure_explained
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class HarvestPlan:
+    """Every model's place and hooks, and the layout of the rows that they make together."""
+
     checkpoints: list[Checkpoint]
     placements: list[Placement]
     layout: RowLayout
@@ -71,74 +75,63 @@ def find_device(key: str, name: str | None) -> torch.device:
 def plan_harvest(config: Config, checkpoints: list[Checkpoint]) -> HarvestPlan:
     local_weights = LocalWeights(checkpoints)
     dtype = getattr(torch, config.dtype)
-    sharing: dict[Hashable, list[tuple[Checkpoint, Cut | None]]] = {}
+    sharing: dict[Hashable, list[Placement]] = {}
     widths: list[int] = []
     for checkpoint in checkpoints:
-        _check_architecture(checkpoint)
-        _check_limits(config, checkpoint)
-        devices = _find_devices(config, checkpoint)
-        cut = plan_cut(checkpoint, config.evaluation)
-        widths += [cut.widths[hook.name] for hook in checkpoint.hooks] if cut else bridge_widths(checkpoint)
-        weights = checkpoint.base.identity if leaves_base_intact(checkpoint) and cut else checkpoint.identity
-        key = (weights, *devices, None if cut else tuple(checkpoint.hooks))
-        sharing.setdefault(key, []).append((checkpoint, cut))
+        with failure_explained(f"model {checkpoint.label!r} cannot be built from its config"):
+            _check_limits(config, checkpoint)
+            alone, own_widths = _place_alone(config, checkpoint, dtype)
+        widths += own_widths
+        weights = checkpoint.base.identity if leaves_base_intact(checkpoint) and alone.cut else checkpoint.identity
+        key = (weights, *alone.devices, None if alone.cut else tuple(checkpoint.hooks))
+        sharing.setdefault(key, []).append(alone)
     if isinstance(config.normalize, list) and len(config.normalize) != len(widths):
         raise InputError(f"normalize lists {len(config.normalize)} factors, but there are {len(widths)} sites.")
-    placements = [_place(config, members, dtype) for members in sharing.values()]
+    placements = [_join(members) for members in sharing.values()]
     return HarvestPlan(checkpoints, placements, RowLayout(tuple(widths)), dtype, local_weights)
 
 
-def _find_devices(config: Config, checkpoint: Checkpoint) -> list[torch.device]:
-    names = config.devices_of(checkpoint.entry)
-    return [find_device("device", name) for name in names] or [find_device("device", None)]
+def _place_alone(config: Config, checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[Placement, list[int]]:
+    """Its placement if it shared its weights with no other checkpoint, and its hooks' widths."""
+    devices = [find_device("device", name) for name in config.devices_of(checkpoint.entry)] or [
+        find_device("device", None)
+    ]
+    sizes = weight_sizes(checkpoint, empty_model(checkpoint, dtype), devices[0])
+    try:
+        cut = plan_cut(checkpoint, sizes, config.evaluation)
+    except NeedsBridge as reason:
+        try:
+            with failure_explained(f"TransformerLens cannot run {checkpoint.label}"):
+                widths = bridge_widths(checkpoint)
+        except InputError as error:
+            raise InputError(f"{str(error).rstrip('.')}. {reason}") from error
+        if len(devices) > 1:
+            raise InputError(
+                f"The hooks of {checkpoint.label} need TransformerLens, which runs on one device. "
+                f"Give it one device. {reason}"
+            ) from reason
+        return Placement([checkpoint], devices, None, {devices[0]: sum(sizes.values())}), widths
+    widths = [cut.widths[hook.name] for hook in checkpoint.hooks]
+    return Placement([checkpoint], devices, cut, cut.divide(devices)[1]), widths
 
 
-def _place(config: Config, members: list[tuple[Checkpoint, Cut | None]], dtype: torch.dtype) -> Placement:
-    checkpoints = [checkpoint for checkpoint, _ in members]
-    first = checkpoints[0]
-    devices = _find_devices(config, first)
-    if cuts := [cut for _, cut in members if cut]:
+def _join(members: list[Placement]) -> Placement:
+    """One copy of the weights for all of them, cut at the deepest of their hooks."""
+    joined = replace(members[0], checkpoints=[member.checkpoints[0] for member in members])
+    if cuts := [member.cut for member in members if member.cut]:
         cut = functools.reduce(Cut.union, cuts)
-        sizes = {device: elements * dtype.itemsize for device, elements in cut.divide(devices)[1].items()}
-        return Placement(checkpoints, devices, cut, sizes)
-    if len(devices) > 1:
-        raise InputError(
-            f"The hooks of {first.label} need TransformerLens, which runs on one device. "
-            "Give it one device, or name its hooks by their module paths."
-        )
-    return Placement(checkpoints, devices, None, {devices[0]: bridge_weight_bytes(first, dtype)})
-
-
-def _check_architecture(checkpoint: Checkpoint) -> None:
-    for settings in (checkpoint.architecture, checkpoint.architecture.get_text_config()):
-        if getattr(settings, "is_causal", None) is False:
-            raise InputError(
-                f"model {checkpoint.label!r} has is_causal = false, so it attends to later tokens. "
-                "Only causal models can be served."
-            )
-        if (quantization := getattr(settings, "quantization_config", None)) and not _can_dequantize(quantization):
-            raise InputError(
-                f"model {checkpoint.label!r} has quant_method {quantization.get('quant_method')!r}, which transformers "
-                "does not know, so its values would be wrong. Use a checkpoint that is not quantized."
-            )
-
-
-def _can_dequantize(quantization: dict[str, object]) -> bool:
-    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
-
-    is_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
-    return bool(is_bitsandbytes) or str(quantization.get("quant_method")) in AUTO_QUANTIZER_MAPPING
+        return replace(joined, cut=cut, weight_bytes=cut.divide(joined.devices)[1])
+    return joined
 
 
 def _check_limits(config: Config, checkpoint: Checkpoint) -> None:
     architecture = checkpoint.architecture.get_text_config()
-    context = getattr(architecture, "max_position_embeddings", None)
-    rope = getattr(architecture, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and config.seq_len > (short := rope["original_max_position_embeddings"]):
+    if any(getattr(each, "is_causal", None) is False for each in (checkpoint.architecture, architecture)):
         raise InputError(
-            f"seq_len {config.seq_len} is past {short}, where {checkpoint.label} changes its position encoding by the "
-            "length of the batch, so a row's values would depend on its neighbours. Lower seq_len."
+            f"model {checkpoint.label!r} has is_causal = false, so it attends to later tokens. "
+            "Only causal models can be served."
         )
+    context = getattr(architecture, "max_position_embeddings", None)
     if context and config.seq_len > context > 0:
         raise InputError(f"seq_len {config.seq_len} is past the context of {checkpoint.label}, which is {context}.")
     for hook in checkpoint.hooks:

@@ -1,106 +1,96 @@
 """TransformerLens's hook names, as inputs and outputs of a Hugging Face block's modules."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from activation_server.models.structure import Branch, Call, Structure
 from activation_server.models.taps import Target
 
-
-@dataclass(frozen=True)
-class _Layout:
-    """A block's modules, by TransformerLens's words for them."""
-
-    attn: str = "self_attn"
-    attn_out: str = "o_proj"
-    mlp_pre: str = "gate_proj"
-    mlp_out: str = "down_proj"
-    ln1: str | None = "input_layernorm"
-    ln2: str | None = "post_attention_layernorm"
-    ln1_post: str | None = None
-    ln2_post: str | None = None
+BLOCK_ENDS = {"hook_resid_pre": True, "hook_in": True, "hook_resid_post": False, "hook_out": False}
+"""The names that any block has, and whether each is its input."""
 
 
-_LLAMA = _Layout()
-_GEMMA = _Layout(
-    ln1_post="post_attention_layernorm", ln2="pre_feedforward_layernorm", ln2_post="post_feedforward_layernorm"
-)
-# These also get our attention, packing and compiled blocks. Only those that the tests compare with the bridge belong.
-LAYOUTS = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "mixtral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
-    "qwen3_moe": _LLAMA,
-    "phi3": _Layout(mlp_pre="gate_up_proj"),
-    "gemma2": _GEMMA,
-    "gemma3_text": _GEMMA,
-    "olmo2": replace(_GEMMA, ln1=None, ln2=None),
-    "gpt2": _Layout("attn", "c_proj", "c_fc", "c_proj", "ln_1", "ln_2"),
-    "gpt_neox": _Layout("attention", "dense", "dense_h_to_4h", "dense_4h_to_h"),
-}
-
-# In any architecture, the norm before the attention, and the names for the one before the MLP, most telling first.
-_PRE_NORMS = {
-    "input_layernorm": (
-        "pre_feedforward_layernorm",
-        "pre_ff_layernorm",
-        "pre_mlp_layernorm",
-        "post_attention_layernorm",
-    ),
-    "ln_1": ("ln_2",),
-    "norm_1": ("norm_2",),
-    "attention_layernorm": ("feedforward_layernorm",),
-    "operator_norm": ("ffn_norm",),
-}
-
-
-def block_aliases(block: Any, layout: _Layout | None, architecture: Any) -> dict[str, Target]:
-    """By what follows `blocks.N.`, with paths from the block. Without a layout, only the residual stream's."""
-    aliases = {name: Target("", True) for name in ("hook_resid_pre", "hook_in")}
-    aliases |= {name: Target("", False) for name in ("hook_resid_post", "hook_out")}
-    if branch := (layout.ln2 or "mlp") if layout else _mlp_branch(block, architecture):
-        aliases["hook_mlp_in"] = Target(branch, True)
-        if not any(getattr(architecture, key, False) for key in ("use_parallel_residual", "parallel_attn")):
-            aliases["hook_resid_mid"] = Target(branch, True, is_residual=True)
-    if layout is None:
+def block_aliases(block: str, structure: Structure | None) -> dict[str, Target]:
+    """By what follows `blocks.N.`."""
+    aliases = {name: Target(block, is_input) for name, is_input in BLOCK_ENDS.items()}
+    if structure is None:
         return aliases
-    aliases["hook_attn_out"] = Target(layout.ln1_post or layout.attn, False)
-    aliases["hook_mlp_out"] = Target(layout.ln2_post or "mlp", False)
-    aliases["attn.hook_z"] = Target(f"{layout.attn}.{layout.attn_out}", True)
-    norms = {name: path for name in ("ln1", "ln2", "ln1_post", "ln2_post") if (path := getattr(layout, name))}
-    for name, path in {"attn": layout.attn, "mlp": "mlp", **norms}.items():
-        aliases |= {f"{name}.hook_in": Target(path, True), f"{name}.hook_out": Target(path, False)}
-    aliases |= {
-        f"{name}.hook_normalized": Target(path, True, _normalized, is_before_gain=True) for name, path in norms.items()
-    }
-    return aliases | _hidden_layer(block.mlp, layout)
+    attention, mlp = structure.attention, structure.mlp
+    shares_norm = mlp.first is attention.first
+    aliases |= _branch_aliases(attention, "attn", "ln1") | _branch_aliases(mlp, "mlp", None if shares_norm else "ln2")
+    if mlp.first:
+        aliases["hook_mlp_in"] = Target(
+            mlp.first.path, True, only_for=mlp.body.path if shares_norm and mlp.body else None
+        )
+        if not structure.is_parallel:
+            aliases["hook_resid_mid"] = Target(mlp.first.path, True, is_residual=True)
+    if projection := _output_projection(attention):
+        aliases["attn.hook_z"] = Target(projection.path, True)
+    return aliases | _hidden_layer(mlp)
 
 
-def _mlp_branch(block: Any, architecture: Any) -> str | None:
-    """The module that reads the residual stream after the attention has added to it."""
-    children = dict(block.named_children())
-    if architecture.model_type == "openai-gpt":  # It has GPT-2's names, but normalizes after each sum.
-        return None
-    for first, seconds in _PRE_NORMS.items():
-        if first in children:
-            return next((name for name in seconds if name in children), None)
-    return "mlp" if children.keys() >= {"mlp", "post_attention_layernorm", "post_feedforward_layernorm"} else None
+def block_sums(block: str, structure: Structure) -> list[tuple[Target, ...]]:
+    """What `structure` claims: the first of each tuple is the sum of the others, or a multiple of that."""
+    aliases = block_aliases(block, structure)
+    terms = [aliases[name] for name in ("hook_resid_pre", "hook_attn_out", "hook_mlp_out")]
+    end = Target(structure.next_step.path, True) if structure.next_step else aliases["hook_resid_post"]
+    middle = aliases.get("hook_resid_mid")
+    return [(end, *terms), *([(middle, *terms[:2])] if middle else [])]
 
 
-def _hidden_layer(mlp: Any, layout: _Layout) -> dict[str, Target]:
-    if not hasattr(mlp, layout.mlp_out):  # Experts have no one hidden layer, and TransformerLens gives these.
-        return {"mlp.hook_pre": Target("mlp", True), "mlp.hook_post": Target("mlp", False)}
-    pre = Target(f"mlp.{layout.mlp_pre}", False)
-    aliases = {"mlp.hook_pre": pre, "mlp.hook_post": Target(f"mlp.{layout.mlp_out}", True)}
-    if layout.mlp_pre == "gate_up_proj":
-        aliases["mlp.hook_pre"] = replace(pre, convert=lambda _, both: both.chunk(2, -1)[0])
-        aliases["mlp.hook_pre_linear"] = replace(pre, convert=lambda _, both: both.chunk(2, -1)[1])
-    elif hasattr(mlp, "up_proj"):
-        aliases["mlp.hook_pre_linear"] = Target("mlp.up_proj", False)
+def _branch_aliases(branch: Branch, name: str, norm_name: str | None) -> dict[str, Target]:
+    beside = branch.beside.path if branch.beside else None
+    aliases = {f"hook_{name}_out": Target(branch.last.path, False, scale=branch.scale, plus=beside)}
+    if branch.body:
+        aliases[f"{name}.hook_in"] = Target(branch.body.path, True)
+        if branch.body is branch.last or branch.body.output.equals(branch.last.input):
+            aliases[f"{name}.hook_out"] = Target(branch.body.path, False)
+    elif branch.first and branch.first.is_norm:
+        aliases[f"{name}.hook_in"] = Target(branch.first.path, False)
+    for each, norm in ((norm_name, branch.first), (f"{norm_name}_post", branch.last)):
+        if norm_name and norm and norm.is_norm:
+            aliases |= {f"{each}.hook_in": Target(norm.path, True), f"{each}.hook_out": Target(norm.path, False)}
+            if _epsilon(norm.module) is not None:
+                aliases[f"{each}.hook_normalized"] = Target(norm.path, True, _normalized, is_before_gain=True)
     return aliases
+
+
+def _output_projection(branch: Branch) -> Call | None:
+    """The layer in the attention or the MLP that makes its output."""
+    outputs = [branch.last.output, *([branch.body.output] if branch.body else [])]
+    layers = (
+        call for call in branch.inside if call.is_leaf and any(each.ndim == 2 for each in call.module.parameters())
+    )
+    return next((call for call in layers if any(map(call.output.equals, outputs))), None)
+
+
+def _hidden_layer(mlp: Branch) -> dict[str, Target]:
+    if not mlp.body:
+        return {}
+    if hasattr(mlp.body.module, "experts"):  # They have no one hidden layer, and TransformerLens gives these.
+        return {"mlp.hook_pre": Target(mlp.body.path, True), "mlp.hook_post": Target(mlp.body.path, False)}
+    if not (down := _output_projection(mlp)):
+        return {}
+    aliases = {"mlp.hook_post": Target(down.path, True)}
+    ups = [call for call in mlp.inside if call.is_leaf and call.input.equals(mlp.body.input)]
+    named = {call.path.rpartition(".")[2]: Target(call.path, False) for call in ups}
+    if named.keys() == {"gate_proj", "up_proj"}:
+        aliases |= {"mlp.hook_pre": named["gate_proj"], "mlp.hook_pre_linear": named["up_proj"]}
+    elif both := named.get("gate_up_proj"):
+        aliases["mlp.hook_pre"] = replace(both, convert=lambda _, values: values.chunk(2, -1)[0])
+        aliases["mlp.hook_pre_linear"] = replace(both, convert=lambda _, values: values.chunk(2, -1)[1])
+    elif len(ups) == 1 and ups[0].output.size == down.input.size:
+        aliases["mlp.hook_pre"] = Target(ups[0].path, False)
+    return aliases
+
+
+def _epsilon(norm: Any) -> float | None:
+    """None for a kind of norm whose arithmetic `_normalized` does not know."""
+    if isinstance(norm, torch.nn.LayerNorm) or type(norm).__name__.endswith("RMSNorm"):
+        return getattr(norm, "eps", getattr(norm, "variance_epsilon", None))
+    return None
 
 
 def _normalized(norm: Any, values: torch.Tensor) -> torch.Tensor:
@@ -108,5 +98,4 @@ def _normalized(norm: Any, values: torch.Tensor) -> torch.Tensor:
     norm, values = getattr(norm, "original_module", norm), values.float()  # An adapter may wrap it.
     if isinstance(norm, torch.nn.LayerNorm):
         values = values - values.mean(-1, keepdim=True)
-    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
-    return values * (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return values * (values.square().mean(-1, keepdim=True) + (_epsilon(norm) or 0.0)).rsqrt()

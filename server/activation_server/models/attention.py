@@ -1,88 +1,78 @@
-"""Causal attention for the cut models.
+"""The server's attention: causal, with a sliding window, a soft cap and sinks, over plain or packed rows.
 
 Sequences are padded only on the right, so no mask is ever needed for padding. transformers builds no mask for an
 attention function that it does not know, so registering this one saves that work too.
 """
 
 import functools
-import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-ATTENTION = "activation_server"
-
-Lengths = list[list[int]]
-"""For each row of a packed batch, the lengths of its sequences. Padding fills the rest of the row."""
+from activation_server.models.cpu_matmul import has_fast_products
+from activation_server.models.token_batch import TokenBatch
 
 _QUERY_BLOCK = 128
 _LEAST_FLEX_WIDTH = 16
-# Flex attention's own tiles for heads wider than 128 need about 150 KB of shared memory. Many GPUs have 101 KB.
+# Flex attention's own tiles need up to 150 KB of shared memory for heads of up to 256. Many GPUs have 101 KB.
 _LARGE_TILE_BYTES = 160_000
-_SMALL_TILES = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 4}
+_WIDEST_USUAL_HEAD = 256
 
 
-def register_attention() -> None:
-    from transformers import AttentionInterface
+class Visibility:
+    """Which tokens see which in the current forward batch, for the attention modules of one window and device.
 
-    AttentionInterface.register(ATTENTION, causal_attention)
-
-
-def flex_options(
-    length: int, window: int | None, positions: torch.Tensor | None, device: torch.device
-) -> dict[str, Any]:
-    """What `causal_attention` needs inside a compiled block. A packed batch has `positions`, [batch, length].
-
-    Only the contents of tensors differ from batch to batch, so that nothing compiles again.
+    Each of those modules holds it as `visibility`, because not every block hands extra arguments on to its attention.
     """
-    windows = {None, _effective(window, length)}
-    if positions is None:
-        masks = {each: _causal_block_mask(length, each, device) for each in windows}
-    else:
-        masks = {each: _packed_block_mask(positions.to(device), each) for each in windows}
-    return {"block_masks": masks, "is_packed": positions is not None, "small_tiles": _needs_small_tiles(device)}
+
+    def __init__(self, window: int | None, device: torch.device) -> None:
+        self.window, self._device = window, device
+        self.has_little_shared_memory = _has_little_shared_memory(device)
+        self.is_packed = False
+        self.spans: list[tuple[int, slice]] = []
+        self.block_mask: BlockMask | None = None
+        """Only compiled blocks get one."""
+
+    def prepare(self, batch: TokenBatch, is_compiled: bool) -> None:
+        self.is_packed, self.spans = batch.is_packed, batch.spans
+        self.block_mask = batch.block_mask(_effective(self.window, batch.length), self._device) if is_compiled else None
 
 
 def causal_attention(
-    module: torch.nn.Module,
+    module: Any,
     query: torch.Tensor,  # [batch, heads, length, d_head]
     key: torch.Tensor,  # [batch, key heads, length, d_head]
     value: torch.Tensor,
     attention_mask: None,
     *,
-    scaling: float,
-    sliding_window: int | None = None,
+    scaling: float | None = None,
     softcap: float | None = None,
-    lengths: Lengths | None = None,
-    block_masks: dict[int | None, BlockMask] | None = None,
-    is_packed: bool = False,
-    small_tiles: bool = False,
+    s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """[batch, length, heads, d_head]. An eager block gives `lengths` if packed, and a compiled one `flex_options`."""
-    length = query.shape[2]
-    window = _effective(sliding_window, length)
-    suits_sdpa = softcap is None and window is None and query.device.type != "cpu"
-    if block_masks is not None and (is_packed or not suits_sdpa):
-        return _flex_attention(query, key, value, scaling, softcap, block_masks[window], is_packed, small_tiles), None
+    """[batch, length, heads, d_head]. `s_aux` is transformers' name for the sinks: one more score for each head."""
+    assert attention_mask is None, "the model made a mask of its own"
+    visibility: Visibility = module.visibility
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    is_plain = softcap is None and s_aux is None
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        if suits_sdpa:
-            grouped = q.shape[1] != k.shape[1]
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=grouped).transpose(
-                1, 2
-            )
-        mask = _additive_mask(length, window, q.dtype, q.device)[: q.shape[2], : q.shape[2]]
-        return _blocked_attention(q, k, v, scaling, window, softcap, mask)
+        window = _effective(visibility.window, q.shape[2])
+        if is_plain and window is None and not _prefers_blocks(q):
+            return _sdpa(q, k, v, scale)
+        return _blocked_attention(q, k, v, scale, window, softcap, s_aux)
 
-    if lengths is None:
+    if torch.compiler.is_compiling():
+        if is_plain and _effective(visibility.window, query.shape[2]) is None and not visibility.is_packed:
+            return _sdpa(query, key, value, scale), None
+        return _flex_attention(query, key, value, scale, softcap, s_aux, visibility), None
+    if not visibility.is_packed:
         return attend(query, key, value), None
-    output = value.new_zeros(len(query), length, query.shape[1], value.shape[3])
-    for row, each in enumerate(lengths):
-        for start, stop in itertools.pairwise(itertools.accumulate(each, initial=0)):
-            output[row, start:stop] = attend(*(part[row : row + 1, :, start:stop] for part in (query, key, value)))[0]
+    output = value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3])
+    for row, span in visibility.spans:
+        output[row, span] = attend(*(part[row : row + 1, :, span] for part in (query, key, value)))[0]
     return output, None
 
 
@@ -90,8 +80,19 @@ def _effective(window: int | None, length: int) -> int | None:
     return window if window and window < length else None
 
 
+def _prefers_blocks(query: torch.Tensor) -> bool:
+    """On a CPU, the blocked attention beats SDPA only where there are instructions for bfloat16."""
+    return query.is_cpu and query.dtype == torch.bfloat16 and has_fast_products(query.device, query.dtype)
+
+
+def _sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
+    grouped = query.shape[1] != key.shape[1]
+    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
+    return output.transpose(1, 2).contiguous()
+
+
 @functools.cache
-def _needs_small_tiles(device: torch.device) -> bool:
+def _has_little_shared_memory(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     # AMD's GPUs do not report it, and have default tiles of their own.
@@ -99,25 +100,16 @@ def _needs_small_tiles(device: torch.device) -> bool:
     return size < _LARGE_TILE_BYTES
 
 
-@functools.cache
-def _causal_block_mask(length: int, window: int | None, device: torch.device) -> BlockMask:
-    reach = window or length
+def flex_tiles(width: int, itemsize: int, has_little_shared_memory: bool) -> dict[str, int]:
+    """Tiles that fit in 101 KB of shared memory, or nothing where flex attention's own fit.
 
-    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key <= query) & (query - key < reach)
-
-    return create_block_mask(visible, None, None, length, length, device=device)
-
-
-def _packed_block_mask(positions: torch.Tensor, window: int | None) -> BlockMask:
-    """A token sees as far back as its position. Padding has position 0, and so sees itself."""
-    rows, length = positions.shape
-    first_key = (torch.arange(length, device=positions.device) - positions.clamp(max=(window or length) - 1)).int()
-
-    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key <= query) & (key >= first_key[batch, query])
-
-    return create_block_mask(visible, rows, None, length, length, device=positions.device)
+    With two stages, the kernel holds BLOCK_M queries, BLOCK_N keys, as many values, and their scores.
+    """
+    head_bytes = width * itemsize
+    if width <= _WIDEST_USUAL_HEAD and (head_bytes <= 256 or not has_little_shared_memory):
+        return {}
+    queries, keys = (64, 32) if head_bytes <= 512 else (32, 16) if head_bytes <= 1024 else (16, 16)
+    return {"BLOCK_M": queries, "BLOCK_N": keys, "num_stages": 2, "num_warps": 4}
 
 
 def _flex_attention(
@@ -126,25 +118,33 @@ def _flex_attention(
     value: torch.Tensor,
     scale: float,
     softcap: float | None,
-    mask: BlockMask,
-    is_packed: bool,
-    small_tiles: bool,
+    sinks: torch.Tensor | None,
+    visibility: Visibility,
 ) -> torch.Tensor:
     def cap(score: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
         return score if softcap is None else softcap * torch.tanh(score / softcap)
 
-    width, grouped = value.shape[3], query.shape[1] != key.shape[1]
-    if is_packed:
+    width = value.shape[3]
+    if visibility.is_packed:
         # A weight of 0 does not hide a value that is not finite. As a key's NaN, it spoils only its own sequence.
         finite = value.isfinite().all(-1, keepdim=True)
         key, value = key.masked_fill(~finite, torch.nan), value.masked_fill(~finite, 0)
-    if width < _LEAST_FLEX_WIDTH:
-        query, key, value = (F.pad(part, (0, _LEAST_FLEX_WIDTH - width)) for part in (query, key, value))
-    options: Any = dict(_SMALL_TILES) if small_tiles and width > 128 and query.dtype != torch.float32 else {}
-    if options or is_packed:
+    query, key, value = (
+        F.pad(part, (0, _LEAST_FLEX_WIDTH - part.shape[3])) if part.shape[3] < _LEAST_FLEX_WIDTH else part
+        for part in (query, key, value)
+    )
+    options: Any = flex_tiles(query.shape[3], query.element_size(), visibility.has_little_shared_memory)
+    if options or visibility.is_packed:
         options["FORCE_USE_FLEX_ATTENTION"] = True  # Short rows would get the kernel for decoding, with other tiles.
-    output: Any = flex_attention(query, key, value, cap, mask, scale=scale, enable_gqa=grouped, kernel_options=options)
-    return output[..., :width].transpose(1, 2)
+    settings: Any = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1], "kernel_options": options}
+    if sinks is None:
+        output: Any = flex_attention(query, key, value, cap, visibility.block_mask, **settings)
+    else:
+        wanted = AuxRequest(lse=True)
+        output, sums = flex_attention(query, key, value, cap, visibility.block_mask, return_aux=wanted, **settings)
+        assert sums.lse is not None
+        output = (output * torch.sigmoid(sums.lse - sinks[:, None])[..., None]).to(value.dtype)
+    return output[..., :width].transpose(1, 2).contiguous()
 
 
 def _blocked_attention(
@@ -154,33 +154,39 @@ def _blocked_attention(
     scale: float,
     window: int | None,
     softcap: float | None,
-    mask: torch.Tensor,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Eager attention, a block of queries at a time: the scores stay in cache, and their masked half is not computed.
 
-    On a CPU this beats SDPA in bfloat16, and not always in float32. Heads that share a key share a matrix product.
+    Heads that share a key share a matrix product.
     """
     length, group = query.shape[2], query.shape[1] // key.shape[1]
-    query = (
-        (query * scale).unflatten(1, (-1, group)).transpose(2, 3).contiguous()
-    )  # [batch, key heads, length, group, d]
+    # [batch, key heads, length, group, d]
+    query = (query * scale).unflatten(1, (-1, group)).transpose(2, 3).contiguous()
     key, value = key.contiguous(), value.contiguous()
+    too_late, too_early = _corner_masks(query.dtype, query.device)
     outputs = []
     for start in range(0, length, _QUERY_BLOCK):
-        queries = slice(start, start + _QUERY_BLOCK)
-        keys = slice(max(0, start - (window or length) + 1), queries.stop)
-        scores = query[:, :, queries].flatten(2, 3) @ key[:, :, keys].mT
+        count, oldest = min(_QUERY_BLOCK, length - start), start - (window or length) + 1
+        keys = slice(max(0, oldest), start + count)
+        scores = query[:, :, start : start + count].flatten(2, 3) @ key[:, :, keys].mT
         if softcap is not None:
             scores.div_(softcap).tanh_().mul_(softcap)
-        masked_from = keys.start if window else start  # Without a window, only the diagonal block hides any key.
-        scores.unflatten(2, (-1, group))[..., masked_from - keys.start :] += mask[
-            queries, None, masked_from : keys.stop
-        ]
-        outputs.append((scores.softmax(-1) @ value[:, :, keys]).unflatten(2, (-1, group)).transpose(1, 2))
+        by_query = scores.unflatten(2, (count, group))
+        by_query[..., -count:] += too_late[:count, None, :count]
+        if (hidden := oldest + count - keys.start) > 1:
+            by_query[..., :hidden] += too_early[:count, None, count - hidden : count]
+        if sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            column = sinks.to(scores.dtype).view(-1, 1, group, 1).expand(len(query), -1, count, -1, -1)
+            weights = torch.cat([scores, column.flatten(2, 3)], -1).softmax(-1)[..., :-1]
+        outputs.append((weights @ value[:, :, keys]).unflatten(2, (count, group)).transpose(1, 2))
     return torch.cat(outputs, dim=1).flatten(2, 3)  # [batch, length, heads, d]
 
 
-@functools.lru_cache(maxsize=4)
-def _additive_mask(length: int, window: int | None, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    hidden = torch.full((length, length), -torch.inf, dtype=dtype, device=device)
-    return hidden.triu(1) + hidden.tril(-(window or length))
+@functools.cache
+def _corner_masks(dtype: torch.dtype, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """A block of queries sees a band of keys. These hide the triangles at its late and its early end."""
+    hidden = torch.full((_QUERY_BLOCK, _QUERY_BLOCK), -torch.inf, dtype=dtype, device=device)
+    return hidden.triu(1), hidden.tril(-1)

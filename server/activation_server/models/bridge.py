@@ -1,23 +1,22 @@
 """The general path: any hook that TransformerLens has, on any architecture that it knows."""
 
-import copy
+import contextlib
 import importlib.util
+import inspect
 import warnings
 from typing import Any
 
 import torch
 
 from activation_server.errors import InputError, one_line
+from activation_server.models.adapters import merge_adapter
 from activation_server.models.checkpoints import Checkpoint
-from activation_server.models.comparison import check_causal, sample_ids
+from activation_server.models.comparison import SAMPLE_IDS, check_causal
 from activation_server.models.cut import find_blocks, near_names
 from activation_server.models.hooks import Hook
+from activation_server.models.token_batch import TokenBatch
 from activation_server.models.weightless import PROBE_SHAPE, zero_weights
-from activation_server.models.weights import empty_model, load_model, merge_adapter
-
-
-def bridge_weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    return sum(weight.nbytes for weight in _empty(checkpoint, dtype).parameters())
+from activation_server.models.weights import empty_model, load_model
 
 
 def bridge_widths(checkpoint: Checkpoint) -> list[int]:
@@ -25,22 +24,30 @@ def bridge_widths(checkpoint: Checkpoint) -> list[int]:
     if not importlib.util.find_spec("transformer_lens"):
         raise InputError(
             f"The hooks of {checkpoint.label} ({', '.join(hook.name for hook in checkpoint.hooks):.200}) need "
-            "TransformerLens, which is not installed. Install transformer-lens, or name them by their module paths."
+            "TransformerLens, which is not installed. Install transformer-lens."
         )
-    model = _empty(checkpoint, torch.float32)
+    model = empty_model(checkpoint, torch.float32)
     try:
         with torch.device("meta"):  # Splitting a fused projection makes new weights.
             bridge = _wrap(model, checkpoint)
     except (NotImplementedError, RuntimeError):  # Some architectures need values for it. Any values will do.
-        with zero_weights(model := _empty(checkpoint, torch.float32)):
+        with zero_weights(model := empty_model(checkpoint, torch.float32)):
             bridge = _wrap(model, checkpoint)
     with zero_weights(model), zero_weights(bridge):
         return _probe(bridge, checkpoint, checkpoint.hooks)
 
 
 class BridgeModel:
+    """One whole model inside TransformerLens's bridge, which stops after the deepest hook's block."""
+
+    can_pack = is_compiled = False
+    summary = (
+        "whole, through TransformerLens, because a hook needs that; eager attention; not compiled; cannot be packed"
+    )
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        empty = _empty(checkpoint, dtype)
+        self.device, self.dtype = device, dtype
+        empty = empty_model(checkpoint, dtype)
         head = [path for path, module in empty.named_children() if module is empty.get_output_embeddings()]
         model = load_model(checkpoint, dtype, {"": device}, find_blocks(empty, checkpoint.n_blocks), head).to(device)
         if checkpoint.adapter:
@@ -48,16 +55,15 @@ class BridgeModel:
             model = merge_adapter(model, checkpoint)
         self._bridge = _wrap(model, checkpoint)
         with torch.no_grad():
-            check_causal(checkpoint.label, self.run(checkpoint, sample_ids(device)))
+            check_causal(checkpoint.label, self.run(checkpoint, TokenBatch(SAMPLE_IDS)))
 
-    def run(self, checkpoint: Checkpoint, ids: torch.Tensor) -> list[torch.Tensor]:
+    def run(self, checkpoint: Checkpoint, batch: TokenBatch) -> list[torch.Tensor]:
         """[batch, length, width] for each hook."""
-        cache = _cache(self._bridge, checkpoint.hooks, ids)
+        cache = _cache(self._bridge, checkpoint.hooks, batch.upload(batch.ids, self.device))
         return [cache[hook.name] for hook in checkpoint.hooks]
 
-
-def _empty(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    return empty_model(checkpoint, copy.deepcopy(checkpoint.architecture), dtype)
+    def uncompiled(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 def _wrap(model: Any, checkpoint: Checkpoint) -> Any:
@@ -81,9 +87,10 @@ def _cache(bridge: Any, hooks: list[Hook], ids: torch.Tensor) -> dict[str, torch
     stop = max(blocks) + 1 if len(blocks) == len(hooks) else None
     names = [hook.name for hook in hooks]
     # The mask is explicit, or the bridge would take every id that equals the pad id for padding.
-    cache = bridge.run_with_cache(
-        ids, attention_mask=torch.ones_like(ids), names_filter=names, stop_at_layer=stop, return_cache_object=False
-    )[1]
+    inputs: dict[str, Any] = {"attention_mask": torch.ones_like(ids)}
+    if "position_ids" in inspect.signature(bridge.original_model.forward).parameters:
+        inputs["position_ids"] = None  # Left out, they are derived from the mask, which waits for the GPU.
+    cache = bridge.run_with_cache(ids, names_filter=names, stop_at_layer=stop, return_cache_object=False, **inputs)[1]
     return {name: each.flatten(2) if name.endswith(".hook_z") else each for name, each in cache.items()}
 
 

@@ -14,6 +14,8 @@ from activation_server.models.hooks import Hook, expand
 from activation_server.storage import hub_files, outages, revisions
 from activation_server.storage.digests import digest_whole_files
 
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+"""In the order of preference. Each may instead be an index of shards, with `.index.json` after its name."""
 _CONTENT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "modeling*.py")
 
 
@@ -46,7 +48,7 @@ class Snapshot:
     def weights_folder(self) -> Path:
         """The same folder, with the weights too, in the first format that it has."""
         folder = self.settings_folder()
-        for name in ("model.safetensors", "pytorch_model.bin") if self.commit else ():
+        for name in WEIGHT_FILES if self.commit else ():
             index = folder / f"{name}.index.json"
             shards = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else []
             if (self.folder(name, *set(shards)) / name).is_file() or shards:
@@ -72,6 +74,15 @@ class Checkpoint:
         """As its config says, or 0. A decoder that was made for an encoder counts its blocks apart."""
         text = self.architecture.get_text_config()
         return getattr(text, "decoder_layers", None) or getattr(text, "num_hidden_layers", 0)
+
+    @property
+    def rope_switch(self) -> int | None:
+        """With LongRoPE, the length past which every token of a sequence gets another position encoding."""
+        rope = getattr(self.architecture.get_text_config(), "rope_parameters", None) or {}
+        for each in (rope, *rope.values()):  # It may be given for each type of block.
+            if isinstance(each, dict) and each.get("rope_type") == "longrope":
+                return each["original_max_position_embeddings"]
+        return None
 
     @property
     def label(self) -> str:

@@ -1,95 +1,95 @@
-"""The checks on a few tokens that each model gets once it is loaded."""
+"""Runs a model on a few tokens, precisely enough that two ways of running it can be compared."""
 
-import logging
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from activation_server.errors import InputError, one_line
-from activation_server.models.attention import ATTENTION
-from activation_server.models.cpu_matmul import fast_matmul
+from activation_server.errors import InputError
+from activation_server.models.taps import Taps, Target
+from activation_server.models.token_batch import TokenBatch
 
-log = logging.getLogger(__name__)
+Forward = Callable[[TokenBatch], list[torch.Tensor]]
+"""From tokens to [rows, length, width] for each hook."""
 
-Forward = Callable[[torch.Tensor], list[torch.Tensor]]
-"""From ids to [batch, length, width] for each hook."""
+SAMPLE_IDS = np.array([[3, 4, *range(5, 16)], [3, 4, *range(26, 15, -1)]])
+"""Two sequences that begin alike."""
+ROUGH_TOLERANCE = 0.02
+"""For modules that round their inputs to their weights' type, and for experts, whose batches change their rounding."""
 
 _SHARED = 2
-_CAUSAL_TOLERANCE = 0.02  # Not 0: later tokens change how a mixture of experts batches, and so its rounding.
 _TOLERANCE = 1e-3
-_TOLERANCE_16_BITS = 0.02  # Some modules round their inputs to their weights' type.
-_NAMES = {ATTENTION: "the server's attention", "sdpa": "SDPA"}
 _NEED_ONE_TYPE = {
     *(F.linear, F.layer_norm, F.conv1d, F.rms_norm),
     *(torch.addmm, torch.baddbmm, torch.bmm, torch.einsum, torch.matmul, torch.Tensor.matmul),
 }
 
 
-def sample_ids(device: torch.device) -> torch.Tensor:
-    """Two sequences that begin alike."""
-    return torch.tensor([[3, 4, *range(5, 16)], [3, 4, *range(26, 15, -1)]], device=device)
+class Reference:
+    """The values that a model gives for `SAMPLE_IDS` as it stands, with its own eager attention.
+
+    In 16 bits, rounding alone can move values as far as a wrong attention does. So runs are in float32 if they can be.
+    """
+
+    def __init__(self, model: Any, forward: Forward, is_float32: bool) -> None:
+        self.model, self.forward, self._widens = model, forward, not is_float32
+        self.tolerance = _TOLERANCE if is_float32 else ROUGH_TOLERANCE
+        try:
+            self.values = self.run(TokenBatch(SAMPLE_IDS))
+        except (RuntimeError, TypeError, ValueError):  # Some kernels, such as quantized ones, take only their own type.
+            self._widens = False
+            self.values = self.run(TokenBatch(SAMPLE_IDS))
+
+    def run(self, batch: TokenBatch) -> list[torch.Tensor]:
+        with _in_float32(self.model) if self._widens else contextlib.nullcontext():
+            return self.forward(batch)
 
 
 def check_causal(label: str, sites: list[torch.Tensor]) -> None:
-    """For the values of `sample_ids`. transformers builds some encoders as causal models."""
+    """For the values of `SAMPLE_IDS`. transformers builds some encoders as causal models."""
     for one, other in (site[:, :_SHARED].float() for site in sites):
-        if (one - other).norm() > _CAUSAL_TOLERANCE * one.norm():
+        if (one - other).norm() > ROUGH_TOLERANCE * one.norm():
             raise InputError(f"model {label!r} attends to later tokens. Only causal models can be served.")
 
 
-@torch.no_grad()
-def choose_attention(model: Any, label: str, forward: Forward, candidates: list[str], dtype: torch.dtype) -> str:
-    """Switches an eager model to the first candidate that gives the same values, and returns it, or else "eager"."""
-    embedding = model.get_input_embeddings()
-    ids = sample_ids(next(embedding.parameters()).device)
-
-    def precisely() -> list[torch.Tensor]:
-        """In 16 bits, rounding alone can move values as far as a wrong attention does."""
-        with embedding.register_forward_hook(lambda module, inputs, output: output.float()), _Float32():
-            return forward(ids)
-
-    def plainly() -> list[torch.Tensor]:
-        with fast_matmul(ids.device, dtype):
-            return forward(ids)
-
-    run = plainly if dtype == torch.float32 else precisely
-    try:
-        expected = run()
-    except (RuntimeError, TypeError, ValueError):  # Some kernels, such as quantized ones, take only their own type.
-        run = plainly
-        expected = run()
-    check_causal(label, expected)
-    for candidate in candidates:
-        _set_attention(model, candidate)
-        try:
-            difference = max(map(_difference, run(), expected))
-            if difference <= (_TOLERANCE if dtype == torch.float32 else _TOLERANCE_16_BITS):
-                return candidate
-            fault = f"differs from its own eager pass by {difference:.1%}"
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # A model's forward pass may raise anything.
-            fault = f"fails ({one_line(error)[:300]})"
-        log.warning("With %s, %s %s, so it falls back to a slower attention.", _NAMES[candidate], label, fault)
-    _set_attention(model, "eager")
-    return "eager"
+def check_sums(label: str, model: Any, sums: Collection[tuple[Target, ...]], is_float32: bool) -> None:
+    """With the real weights, the first target of each tuple must be the sum of the others, or a multiple of that."""
+    taps, targets = Taps(label), {str(target): target for each in sums for target in each}
+    device = model.get_input_embeddings().weight.device
+    with taps.attached(model, targets):
+        sample = Reference(model, lambda batch: taps.read(model, targets, batch.upload(batch.ids, device)), is_float32)
+    values = {target: each.float().cpu() for target, each in zip(targets.values(), sample.values, strict=True)}
+    for total, *terms in sums:
+        added = torch.stack([values[term] for term in terms]).sum(0)
+        scale = (added * values[total]).nansum() / added.square().nansum().clamp(min=1e-30)
+        if (error := difference([scale * added], [values[total]])) > sample.tolerance:
+            raise InputError(
+                f"In {label}, {' and '.join(term.path for term in terms[1:])} seemed to be what a block adds to the "
+                f"residual stream, but that is {error:.1%} off. Name the hooks inside its blocks by their module paths."
+            )
 
 
-def _set_attention(model: Any, name: str) -> None:
-    for module in model.modules():
-        if hasattr(settings := vars(module).get("config"), "_attn_implementation"):
-            settings._attn_implementation = name
+def difference(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """At the worst site, the median token's relative error, because rounding may send a few to other experts."""
+    errors = map(token_errors, found, expected)
+    return max((float(each.median()) for each in errors if len(each)), default=0.0)
 
 
-def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The median token's, because rounding may send a few to other experts. Rows that are never served do not count."""
+def token_errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Rows that are not finite in `expected` are never served, and do not count."""
     found, expected = found.float(), expected.float()
     relative = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
-    relative = relative[expected.isfinite().all(-1)].nan_to_num(nan=torch.inf)
-    return float(relative.median()) if len(relative) else 0.0
+    return relative[expected.isfinite().all(-1)].nan_to_num(nan=torch.inf)
+
+
+@contextlib.contextmanager
+def _in_float32(model: Any) -> Iterator[None]:
+    with model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.float()), _Float32():
+        yield
 
 
 class _Float32(TorchFunctionMode):

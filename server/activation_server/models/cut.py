@@ -1,27 +1,26 @@
 """Finds a model's blocks, its hooks and the parts that they do not need, without any weights."""
 
-import copy
 import difflib
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from activation_server.errors import InputError, one_line
-from activation_server.models.aliases import LAYOUTS, block_aliases
+from activation_server.errors import InputError
+from activation_server.models.aliases import BLOCK_ENDS, block_aliases, block_sums
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.hooks import Hook
+from activation_server.models.structure import Structure, find_structures
 from activation_server.models.taps import Taps, Target
 from activation_server.models.weightless import PROBE_SHAPE, zero_weights
-from activation_server.models.weights import empty_model
-
-log = logging.getLogger(__name__)
+from activation_server.models.weights import empty_model, failure_explained, is_under
 
 
 @dataclass(frozen=True)
 class Cut:
+    """Where a model's hooks are, and which of its modules they do not need."""
+
     targets: dict[str, Target]
     widths: dict[str, int]
     """Both are by hook name."""
@@ -30,9 +29,9 @@ class Cut:
     unused: frozenset[str]
     """The paths of the later blocks, the head and any vision or audio model."""
     sizes: dict[str, int]
-    """How many elements each weight has, by its name. A tied weight is here once."""
-    is_known: bool
-    """Whether the architecture is one of `LAYOUTS`."""
+    """The bytes of each weight, by its name."""
+    sums: frozenset[tuple[Target, ...]]
+    """The `block_sums` that the hooks rest on. They are checked again with the real weights."""
 
     @property
     def kept_blocks(self) -> list[str]:
@@ -41,10 +40,12 @@ class Cut:
     def union(self, other: "Cut") -> "Cut":
         """For the hooks of both, in one model."""
         targets, widths = self.targets | other.targets, self.widths | other.widths
-        return replace(self, targets=targets, widths=widths, unused=self.unused & other.unused)
+        return replace(
+            self, targets=targets, widths=widths, unused=self.unused & other.unused, sums=self.sums | other.sums
+        )
 
     def divide(self, devices: list[torch.device]) -> tuple[dict[str, torch.device], dict[torch.device, int]]:
-        """The device of each kept block, and the number of elements on each device.
+        """The device of each kept block, and the bytes on each device.
 
         The devices get consecutive blocks and about equal shares. The first also gets all that is outside the blocks.
         """
@@ -53,50 +54,55 @@ class Cut:
         in_block = {path: sum(kept[name] for name in kept if name.startswith(f"{path}.")) for path in self.kept_blocks}
         total = sum(kept.values())
         placed = total - sum(in_block.values())
-        places, elements = {}, {devices[0]: placed}
+        places, loads = {}, {devices[0]: placed}
         for path, size in in_block.items():
             device = places[path] = devices[min(len(devices) - 1, (placed + size // 2) * len(devices) // total)]
-            elements[device] = elements.get(device, 0) + size
+            loads[device] = loads.get(device, 0) + size
             placed += size
-        return places, elements
+        return places, loads
 
 
-def plan_cut(checkpoint: Checkpoint, is_whole: bool = False) -> Cut | None:
-    """None if the checkpoint's hooks need the bridge. With `is_whole`, the later blocks and the head are kept."""
-    model = empty_model(checkpoint, copy.deepcopy(checkpoint.architecture), torch.float32).eval()
-    architecture = checkpoint.architecture.get_text_config()
-    layout = None if checkpoint.runs_own_code else LAYOUTS.get(architecture.model_type)
+class NeedsBridge(InputError):
+    """The fast path cannot read one of a model's hooks. The message says why, in case TransformerLens cannot either."""
+
+
+def plan_cut(checkpoint: Checkpoint, sizes: dict[str, int], is_whole: bool) -> Cut:
+    """With `is_whole`, the later blocks and the head are kept."""
+    model = empty_model(checkpoint, torch.float32)
     blocks, hooks = find_blocks(model, checkpoint.n_blocks), checkpoint.hooks
     targets = {hook.name: _path_target(model, blocks, checkpoint, hook) for hook in hooks if hook.is_path}
-    has_paths = bool(targets)
-    for hook in hooks:
-        if hook.is_path:
-            continue
-        block = blocks[hook.block] if hook.block is not None and hook.block < len(blocks) else None
-        if block and (alias := block_aliases(model.get_submodule(block), layout, architecture).get(hook.point)):
-            targets[hook.name] = replace(alias, path=f"{block}.{alias.path}".rstrip("."))
-        elif has_paths:
-            raise InputError(
-                f"In {checkpoint.label}, only TransformerLens could find hook_point {hook.name!r}, and it cannot read "
-                "module paths. Name every hook of this model by its module path."
-            )
-        else:
-            return None
-
-    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
     try:
-        widths, ran = _probe(model, checkpoint, targets)
-    except Exception as error:  # A model's forward pass may raise anything.
-        if has_paths and isinstance(error, InputError):
-            raise
-        fault = f"{checkpoint.label} cannot be traced without its weights: {one_line(error)[:300]}"
-        if has_paths:
-            raise InputError(f"{fault}. Name its hooks as TransformerLens does, and not by module paths.") from error
-        log.warning("%s. It falls back to TransformerLens.", fault)
-        return None
-    if is_whole:
-        ran |= {model.get_output_embeddings(), *map(model.get_submodule, blocks)}
-    return Cut(targets, widths, blocks, _unused(model, blocks, ran), sizes, layout is not None)
+        with failure_explained(f"{checkpoint.label} cannot be traced without its weights"):
+            paths = {hook: path for hook in hooks for number, path in enumerate(blocks) if hook.block == number}
+            inside = {path for hook, path in paths.items() if not hook.is_path and hook.point not in BLOCK_ENDS}
+            structures = find_structures(model, inside) if inside else {}
+            targets |= _named_targets(checkpoint, paths, structures)
+            widths, ran = _probe(model, checkpoint, targets, is_whole)
+    except InputError as error:
+        if not any(hook.is_path for hook in hooks):
+            raise NeedsBridge(str(error)) from error
+        if isinstance(error, NeedsBridge):
+            raise InputError(
+                f"{error} TransformerLens may have it, but cannot read module paths, which this model's other hooks "
+                "are. Name every hook of this model by its module path."
+            ) from error
+        raise
+    sums = frozenset(each for block, structure in structures.items() for each in block_sums(block, structure))
+    return Cut(targets, widths, blocks, _unused(model, blocks, ran), sizes, sums)
+
+
+def _named_targets(
+    checkpoint: Checkpoint, paths: dict[Hook, str], structures: dict[str, Structure]
+) -> dict[str, Target]:
+    """For the hooks that have TransformerLens's names. `paths` has the block of each that is in one."""
+    targets = {}
+    for hook in (hook for hook in checkpoint.hooks if not hook.is_path):
+        aliases = block_aliases(paths[hook], structures.get(paths[hook])) if hook in paths else {}
+        if hook.point not in aliases:
+            others = f" In that block it has {', '.join(sorted(aliases))}, and any module path." if aliases else ""
+            raise NeedsBridge(f"The fast path has no hook_point {hook.name!r} in {checkpoint.label}.{others}")
+        targets[hook.name] = aliases[hook.point]
+    return targets
 
 
 def near_names(hook: Hook, known: Iterable[str]) -> list[str]:
@@ -138,8 +144,10 @@ def _path_target(model: Any, blocks: list[str], checkpoint: Checkpoint, hook: Ho
     raise InputError(f"{checkpoint.label} has no hook_point {hook.name!r}. Near names: {', '.join(near)}.")
 
 
-def _probe(model: Any, checkpoint: Checkpoint, targets: dict[str, Target]) -> tuple[dict[str, int], set[Any]]:
-    """Each hook's width, and the modules that run before the last hook has its values."""
+def _probe(
+    model: Any, checkpoint: Checkpoint, targets: dict[str, Target], is_whole: bool
+) -> tuple[dict[str, int], set[Any]]:
+    """Each hook's width, and the modules that run before the last hook has its values, or with `is_whole` at all."""
     ran = set()
 
     def watch(module: Any) -> None:
@@ -157,16 +165,22 @@ def _probe(model: Any, checkpoint: Checkpoint, targets: dict[str, Target]) -> tu
     taps.attach(model, targets)
     with zero_weights(model):
         found = taps.read(model, targets, torch.full(PROBE_SHAPE, 3))
+        if is_whole:
+            with taps.splicing(next(iter(targets)), None, *PROBE_SHAPE):
+                model(input_ids=torch.full(PROBE_SHAPE, 3), use_cache=False)
     return {name: values.shape[2] for name, values in zip(targets, found, strict=True)}, ran
 
 
 def _unused(model: Any, blocks: list[str], ran: set[Any]) -> frozenset[str]:
+    """Other modules stay even if they did not run, because a model may read a module's weights without calling it."""
     from transformers import PreTrainedModel
 
-    head, in_blocks = model.get_output_embeddings(), set(blocks)
-    return frozenset(
-        path
-        for path, module in model.named_modules()
-        if (path in in_blocks or module is head or isinstance(module, PreTrainedModel))
-        and ran.isdisjoint(module.modules())
-    )
+    head, in_blocks, decoder = model.get_output_embeddings(), set(blocks), set(model.get_decoder().modules())
+    is_multimodal = model.config.get_text_config() is not model.config
+    unused: set[str] = set()
+    for path, module in model.named_modules():
+        is_for_other_inputs = isinstance(module, PreTrainedModel) or (is_multimodal and module not in decoder)
+        is_idle = (path in in_blocks or module is head or is_for_other_inputs) and ran.isdisjoint(module.modules())
+        if is_idle and not is_under(path, unused):
+            unused.add(path)
+    return frozenset(unused)

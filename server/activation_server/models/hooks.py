@@ -9,6 +9,8 @@ _NUMBER_IN_PATH = re.compile(r"\.([0-9]+)(?:[.:]|$)")
 
 @dataclass(frozen=True)
 class Hook:
+    """One name in `hook_point`, with the block that it is in."""
+
     name: str
     block: int | None
     """None outside the blocks, as for `hook_embed`."""

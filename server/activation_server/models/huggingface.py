@@ -5,18 +5,30 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
+from activation_server.config import Config
 from activation_server.errors import InputError, one_line
-from activation_server.models.attention import ATTENTION, Lengths, flex_options, register_attention
+from activation_server.models.adapters import Adapters, is_plain_lora
+from activation_server.models.attention_choice import (
+    EAGER,
+    OURS,
+    AttentionChoice,
+    blank_mask,
+    choose_attention,
+    register_attention,
+    why_not_packed,
+)
 from activation_server.models.checkpoints import Checkpoint
-from activation_server.models.comparison import choose_attention
+from activation_server.models.comparison import Forward, Reference, check_causal, check_sums
+from activation_server.models.cpu_matmul import fast_matmul
 from activation_server.models.cut import Cut
+from activation_server.models.quantization import stays_quantized
 from activation_server.models.taps import Change, Taps
-from activation_server.models.weight_files import replaced
-from activation_server.models.weightless import strip, unstrip
-from activation_server.models.weights import add_adapter, is_plain_lora, load_model
+from activation_server.models.token_batch import TokenBatch
+from activation_server.models.weights import is_under, load_model, replaced
 
 log = logging.getLogger(__name__)
 
@@ -33,93 +45,104 @@ class CutModel:
     The modules past the cut stay in place without their weights, so the model computes exactly as if it were whole.
     """
 
-    def __init__(
-        self, checkpoints: list[Checkpoint], cut: Cut, devices: list[torch.device], dtype: torch.dtype, compile: bool
-    ) -> None:
+    def __init__(self, config: Config, checkpoints: list[Checkpoint], cut: Cut, devices: list[torch.device]) -> None:
         register_attention()
-        self._label = checkpoints[0].label
+        self.device, self.dtype = devices[0], getattr(torch, config.dtype)
+        self._label, self._cut = checkpoints[0].label, cut
         places, _ = cut.divide(devices)
-        self._load(checkpoints, cut, {"": devices[0], **places}, dtype)
+        self._is_divided = len({self.device, *places.values()}) > 1
+        # An adapter may target modules past the cut. A plain LoRA needs no values in blocks, but may replace the head.
+        # What is read only for an adapter's sake stays on the host, until `Adapters` drops it.
+        unread = cut.unused
+        if adapted := [checkpoint for checkpoint in checkpoints if checkpoint.adapter]:
+            unread = cut.unused & set(cut.blocks) if all(map(is_plain_lora, adapted)) else frozenset()
+        everywhere = {"": self.device, **places}
+        self._model = load_model(checkpoints[0], self.dtype, everywhere, cut.kept_blocks, cut.unused, unread)
+        self._adapters = Adapters(self._model, checkpoints, cut.unused, self.dtype)
 
         self._taps = Taps(self._label)
-        self._devices = list(dict.fromkeys([devices[0], *places.values()]))
-        self._attention_options: dict[torch.device, dict[str, Any]] = {}
-        self._is_compiled = False
-        self._one_tokens_output: Any = None
+        self._blocks = [self._model.get_submodule(path) for path in places]
+        self._recurrent = {block for block in self._blocks if _is_recurrent(block, self._model)}
+        self.is_compiled = False
         self._has_run: set[tuple[str, bool]] = set()
-        for path, device in places.items():
-            self._wrap_block(self._model.get_submodule(path), device, is_last=path == cut.blocks[-1])
-        self._taps.attach(self._model, cut.targets)
+        self._one_tokens_output: Any = None
+        for block, (path, device) in zip(self._blocks, places.items(), strict=True):
+            self._wrap_block(block, device, is_last=path == cut.blocks[-1])
 
-        def forward(ids: torch.Tensor) -> list[torch.Tensor]:
-            return self._taps.read(self._model, cut.targets, ids)
+        self._attention = EAGER
+        self._adapters.switch_to(checkpoints[0])
+        is_float32 = self.dtype == torch.float32 and not stays_quantized(checkpoints[0])
+        with torch.no_grad(), fast_matmul(self.device, self.dtype):
+            if cut.sums:
+                check_sums(self._label, self._model, cut.sums, is_float32)
+            self._taps.attach(self._model, cut.targets)
+            self._choose_attention(config, is_float32)
+        self.can_pack = not self._why_not_packed
+        self._why_not_compiled = self._obstacle_to_compiling(config, devices)
+        self.is_compiled = not self._why_not_compiled
 
-        self._switch_to(checkpoints[0])
-        attention = choose_attention(self._model, self._label, forward, self._attentions(cut), dtype)
-        self.can_pack = attention == ATTENTION
-        if not self.can_pack:
-            log.info("%s uses its own %s attention, and is neither compiled nor packed.", self._label, attention)
-        self._is_compiled = compile and self.can_pack and all(device.type == "cuda" for device in devices)
+    @property
+    def summary(self) -> str:
+        """What the model got, and why not more."""
+        kept, attention = len(self._blocks), self._attention
+        where = f"cut after {kept} of its {len(self._cut.blocks)} blocks" if self._cut.blocks else "cut at its hooks"
+        if attention.name == OURS:
+            how = "the server's attention"
+        elif any(map(_has_attention, self._blocks or [self._model])):
+            how = f"its own {attention.name} attention and not the server's, because {attention.why_not_ours}"
+        else:
+            how = "no attention"
+        compiled = f"not compiled, because {self._why_not_compiled}" if self._why_not_compiled else "compiled"
+        if self._recurrent and not self._why_not_compiled:
+            compiled += f" but for {len(self._recurrent)} recurrent blocks"
+        packed = f"cannot be packed, because {self._why_not_packed}" if self._why_not_packed else "can be packed"
+        return "; ".join((where, how, compiled, packed))
 
-    def run(
-        self,
-        checkpoint: Checkpoint,
-        ids: torch.Tensor,
-        positions: torch.Tensor | None = None,
-        lengths: Lengths | None = None,
-    ) -> list[torch.Tensor]:
-        """[batch, length, width] for each hook. A packed batch has `positions` and `lengths`, and needs `can_pack`."""
-        self._switch_to(checkpoint)
-        variant = (checkpoint.identity, lengths is not None)
+    def run(self, checkpoint: Checkpoint, batch: TokenBatch) -> list[torch.Tensor]:
+        """[rows, length, width] for each hook. A packed batch needs `can_pack`."""
+        self._adapters.switch_to(checkpoint)
+        hooks, variant = [hook.name for hook in checkpoint.hooks], (checkpoint.identity, batch.is_packed)
         try:
-            found = self._forward(checkpoint, ids, positions, lengths)
+            found = self._read(hooks, batch)
         except Exception as error:
-            if not self._is_compiled or variant in self._has_run or isinstance(error, torch.OutOfMemoryError):
+            if not self.is_compiled or variant in self._has_run or isinstance(error, torch.OutOfMemoryError):
                 raise
-            self._is_compiled = False
-            found = self._forward(checkpoint, ids, positions, lengths)  # If this fails too, compiling is not to blame.
+            self.is_compiled = False
+            found = self._read(hooks, batch)  # If this fails too, compiling is not to blame.
             cause = one_line(error)
-            lacks_tools = any(word in cause for word in ("C compiler", "Python.h", "CalledProcessError"))
-            remedy = " Compiling needs a C compiler and Python's headers." if lacks_tools else ""
+            lacks_tools = any(
+                word in cause for word in ("C compiler", "C++ compiler", "Python.h", "CalledProcessError")
+            )
+            remedy = " Compiling needs a C and C++ compiler, and Python's headers." if lacks_tools else ""
             log.warning(
                 "%s cannot be compiled, so it runs eagerly, which is slower.%s The cause: %.300s",
                 *(self._label, remedy, cause),
             )
-        if self._is_compiled:
+        if self.is_compiled:
             self._has_run.add(variant)
         return found
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
         """For shapes that come once, each of which would be compiled anew."""
-        was_compiled, self._is_compiled, self._attention_options = self._is_compiled, False, {}
+        was_compiled, self.is_compiled = self.is_compiled, False
         try:
             yield
         finally:
-            self._is_compiled = was_compiled
+            self.is_compiled = was_compiled
 
-    def final_states(self, checkpoint: Checkpoint, hook: str, ids: torch.Tensor, change: Change | None) -> torch.Tensor:
-        """[batch, length, d_model]: what the head gets, with that hook's values changed. The model must be whole."""
-
-        def stop(module: Any, inputs: tuple[torch.Tensor]) -> None:
-            raise _ReachedHead(inputs[0])
-
-        self._switch_to(checkpoint)
-        head = self._model.get_output_embeddings()
-        with self.uncompiled(), self._taps.splicing(hook, change, *ids.shape), head.register_forward_pre_hook(stop):
-            try:
-                self._model(input_ids=ids, use_cache=False)
-            except _ReachedHead as reached:
-                return reached.args[0]
-        raise InputError(f"{self._label} does not call its head as a module, so it cannot be evaluated.")
+    def final_states(self, checkpoint: Checkpoint, hook: str, batch: TokenBatch, change: Change | None) -> torch.Tensor:
+        """[rows, length, d_model]: what the head gets, with that hook's values changed. The model must be whole."""
+        with self._evaluating(checkpoint):
+            return self._until_head(hook, batch, change)
 
     def logits(self, checkpoint: Checkpoint, states: torch.Tensor) -> torch.Tensor:
         """[rows, vocabulary]. They come through the model's own forward pass, which may cap or scale them.
 
         That pass is of one token, whose state is replaced at the head. So its decoder runs only the first time.
         """
-        self._switch_to(checkpoint)
-        decoder, head = self._model.base_model, self._model.get_output_embeddings()
+        children = (each for name, each in self._model.named_children() if is_under("".join(self._cut.blocks), [name]))
+        decoder = next((each for each in children if not isinstance(each, torch.nn.ModuleList)), torch.nn.Identity())
 
         def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
             if self._one_tokens_output is None:
@@ -127,79 +150,113 @@ class CutModel:
             return self._one_tokens_output
 
         with (
-            self.uncompiled(),
+            self._evaluating(checkpoint),
             self._taps.splicing(checkpoint.hooks[0].name, None, 1, 1),
             replaced(decoder, forward),
-            head.register_forward_pre_hook(lambda module, inputs: states[None]),
+            self._model.get_output_embeddings().register_forward_pre_hook(lambda module, inputs: states[None]),
         ):
-            return self._model(input_ids=torch.full((1, 1), 3, device=self._devices[0]), use_cache=False).logits[0]
+            return self._model(**self._inputs(TokenBatch(np.array([[3]]))), use_cache=False).logits[0]
 
-    def _forward(
-        self, checkpoint: Checkpoint, ids: torch.Tensor, positions: torch.Tensor | None, lengths: Lengths | None
-    ) -> list[torch.Tensor]:
-        for device in self._devices:
-            if self._is_compiled:
-                torch._dynamo.config.recompile_limit = _MOST_VARIANTS  # Each thread has its own.
-                window = getattr(self._model.config.get_text_config(), "sliding_window", None)
-                self._attention_options[device] = flex_options(ids.shape[1], window, positions, device)
-            else:
-                self._attention_options[device] = {} if lengths is None else {"lengths": lengths}
-        inputs = {} if positions is None else {"position_ids": positions}
-        return self._taps.read(self._model, (hook.name for hook in checkpoint.hooks), ids, **inputs)
+    def _choose_attention(self, config: Config, is_float32: bool) -> None:
+        """The later blocks get a choice of their own, so that `evaluation` cannot change the stream's values."""
 
-    def _load(
-        self, checkpoints: list[Checkpoint], cut: Cut, places: dict[str, torch.device], dtype: torch.dtype
-    ) -> None:
-        adapted = {checkpoint.identity: checkpoint for checkpoint in checkpoints if checkpoint.adapter}
-        # An adapter may target modules past the cut. A plain LoRA needs no values in blocks, but may replace the head.
-        # What is read only for an adapter's sake stays on the host, until it is dropped below.
-        unread = cut.unused
-        if adapted:
-            unread = cut.unused & set(cut.blocks) if all(map(is_plain_lora, adapted.values())) else frozenset()
-        self._model = load_model(checkpoints[0], dtype, places, cut.kept_blocks, cut.unused, unread)
-        self._adapters = {identity: f"adapter{index}" for index, identity in enumerate(adapted)}
-        self._peft: Any = None
-        if adapted:
-            unstrip(self._model)
-        for identity, checkpoint in adapted.items():
-            self._peft = add_adapter(self._peft or self._model, checkpoint, self._adapters[identity])
-        for path in cut.unused:
-            strip(self._model, path)
+        def reference_for(forward: Forward) -> Reference:
+            self._use(EAGER)
+            return Reference(self._model, forward, is_float32)
 
-    def _attentions(self, cut: Cut) -> list[str]:
-        """Those worth trying, the fastest first."""
-        architecture = self._model.config.get_text_config()
-        ours = cut.is_known and not getattr(architecture, "use_bidirectional_attention", False)
-        # SDPA ignores a soft cap, which a few tokens may not reach.
-        sdpa = self._model._supports_sdpa and not getattr(architecture, "attn_logit_softcapping", None)
-        return [name for name, fits in ((ATTENTION, ours), ("sdpa", sdpa)) if fits]
+        if config.evaluation:
+            whole = reference_for(lambda batch: [self._until_head(next(iter(self._cut.targets)), batch, None)])
+            self._whole_attention = choose_attention(whole, self._use, config.seq_len)
+        reference = reference_for(lambda batch: self._read(list(self._cut.targets), batch))
+        check_causal(self._label, reference.values)
+        choice = choose_attention(reference, self._use, config.seq_len)
+        self._why_not_packed = why_not_packed(reference, self._use, choice, self._blocks, config.seq_len)
 
-    def _switch_to(self, checkpoint: Checkpoint) -> None:
-        if not self._peft:
-            return
-        if checkpoint.adapter:
-            self._peft.base_model.enable_adapter_layers()
-            self._peft.set_adapter(self._adapters[checkpoint.identity], inference_mode=True)
-        else:
-            self._peft.base_model.disable_adapter_layers()
+    def _obstacle_to_compiling(self, config: Config, devices: list[torch.device]) -> str:
+        if config.compile is False:
+            return "compile = false"
+        if not config.compile and any(device.type != "cuda" for device in devices):
+            return "only a GPU compiles without compile = true"
+        if len(self._recurrent) == len(self._blocks):
+            return "its blocks are recurrent" if self._blocks else "no block runs"
+        return ""
+
+    def _use(self, attention: AttentionChoice) -> None:
+        self._attention = attention
+        attention.apply(self._model)
+
+    @contextlib.contextmanager
+    def _evaluating(self, checkpoint: Checkpoint) -> Iterator[None]:
+        self._adapters.switch_to(checkpoint)
+        usual = self._attention
+        self._use(self._whole_attention)
+        try:
+            with self.uncompiled():
+                yield
+        finally:
+            self._use(usual)
+
+    def _inputs(self, batch: TokenBatch) -> dict[str, torch.Tensor]:
+        """The arguments of a forward pass. The attention is told of the batch too."""
+        self._attention.prepare(batch, self.is_compiled)
+        inputs = {"input_ids": batch.upload(batch.ids, self.device)}
+        if batch.is_packed:
+            inputs["position_ids"] = batch.upload(batch.positions, self.device)
+        if self._attention.name in ("sdpa", "eager") and not self._recurrent:  # Recurrent layers wait to read a mask.
+            inputs["attention_mask"] = blank_mask(inputs["input_ids"])
+        return inputs
+
+    def _read(self, hooks: list[str], batch: TokenBatch) -> list[torch.Tensor]:
+        if self.is_compiled:
+            torch._dynamo.config.recompile_limit = _MOST_VARIANTS  # Each thread has its own.
+        return self._taps.read(self._model, hooks, **self._inputs(batch))
+
+    def _until_head(self, hook: str, batch: TokenBatch, change: Change | None) -> torch.Tensor:
+        def stop(module: Any, inputs: tuple[torch.Tensor]) -> None:
+            raise _ReachedHead(inputs[0])
+
+        if (head := self._model.get_output_embeddings()) is not None:
+            with self._taps.splicing(hook, change, *batch.ids.shape), head.register_forward_pre_hook(stop):
+                try:
+                    self._model(**self._inputs(batch), use_cache=False)
+                except _ReachedHead as reached:
+                    return reached.args[0]
+        raise InputError(
+            f"{self._label} does not call its head as a module, so it cannot be evaluated. Set evaluation = false."
+        )
 
     def _wrap_block(self, block: Any, device: torch.device, is_last: bool) -> None:
-        eager, compiled = block.forward, None
+        eager, compiled, can_compile = block.forward, None, block not in self._recurrent
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             nonlocal compiled
-            if self._is_compiled and compiled is None:
-                compiled = _compile(eager)
+            run = eager
+            if self.is_compiled and can_compile:
+                run = compiled = compiled or _compile(eager)
             args, kwargs = self._move((args, kwargs), device)
-            run: Any = compiled if self._is_compiled else eager
-            output = run(*args, **kwargs, **self._attention_options.get(device, {}))
+            output = run(*args, **kwargs)
             self._taps.stop_if_done()
-            return self._move(output, self._devices[0]) if is_last else output
+            return self._move(output, self.device) if is_last else output
 
         block.forward = forward
 
     def _move(self, values: Any, device: torch.device) -> Any:
-        return values if len(self._devices) == 1 else tree_map_only(torch.Tensor, lambda each: each.to(device), values)
+        """Tensors have a `to`, and so do the keys and values that Gemma 4's blocks share."""
+        if not self._is_divided:
+            return values
+        return tree_map(lambda each: each.to(device) if hasattr(each, "to") else each, values)
+
+
+def _has_attention(module: Any) -> bool:
+    return any("Attention" in type(each).__name__ for each in module.modules())
+
+
+def _is_recurrent(block: Any, model: Any) -> bool:
+    """Such a block loops over its tokens in Python, and a compiler would unroll the loop for minutes."""
+    has_convolution = any(isinstance(each, torch.nn.Conv1d) for each in block.modules())
+    return has_convolution or (
+        model._is_stateful and not model._supports_sdpa and not model._supports_attention_backend
+    )
 
 
 def _compile(forward: Any) -> Any:

@@ -1,28 +1,27 @@
-"""Has transformers and PEFT read weight files into memory, a tensor at a time, where they would map them.
+"""Opens a model's weight files so that each tensor is copied when it is needed, and notices files that change.
 
-A mapped weight changes with its file, and kills the process if the file shrinks, even while it is only being copied.
-transformers' own `disable_mmap` holds every file whole, twice over, and still maps `.bin` files. So for the length of a
-load, the libraries' readers are replaced.
+Left to itself, transformers keeps weights mapped. A mapped weight changes with its file, and the mapped pages count
+towards the process's memory beside every copy that is made of them.
 """
 
-import functools
+import json
 import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from activation_server.errors import InputError
-from activation_server.models.checkpoints import Checkpoint
+from activation_server.models.checkpoints import WEIGHT_FILES, Checkpoint
 from activation_server.storage.local_file import LocalFile
-from activation_server.storage.torch_file import TorchFile
 
 _KIND = "model file"
-_replacing = threading.RLock()
+_MOST_MAPPED_BYTES = 16 << 20
 
 
 class LocalWeights:
@@ -47,84 +46,70 @@ class LocalWeights:
         finally:
             for file in self._files:
                 file.check()
-        # transformers prefers such a file to the `.bin` that was digested.
+        # Such a file is preferred to the `.bin` that was digested.
         if new := {path for folder in self._folders for path in folder.glob("*.safetensors")} - self._paths:
             raise InputError(f"{_KIND} {str(min(new))!r} appeared while the server was starting. Start again.")
 
 
 @contextmanager
-def unmapped_models() -> Iterator[None]:
-    from transformers import modeling_utils
-
-    files: list[LocalFile] = []  # The hub's cached files are known only once they are opened.
-
-    def safe_open(original: Any, path: str, **options: Any) -> Any:
-        files.append(LocalFile(Path(path), _KIND))
-        return original(path, **options | {"backend": "pread"})
-
-    def load_state_dict(original: Any, path: str, **options: Any) -> Any:
-        files.append(LocalFile(Path(path), _KIND))
-        return _stored_weights(files[-1]) if zipfile.is_zipfile(path) else original(path, **options)
-
-    try:
-        with replaced(modeling_utils, safe_open), replaced(modeling_utils, load_state_dict):
-            yield
-    finally:
-        for file in files:
-            file.check()
+def stored_weights(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
+    """A `state_dict` for `from_pretrained`. Each value is read when it is indexed, so blocks past the cut never are."""
+    weights: dict[str, Any] = {}
+    with ExitStack() as stack:
+        for path in _weight_paths(checkpoint):
+            stack.callback(LocalFile(path, _KIND).check)
+            if path.suffix == ".safetensors":
+                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
+                weights |= {name: file.get_slice(name) for name in file.offset_keys()}
+            elif zipfile.is_zipfile(path):
+                weights |= _TorchFile(path).weights()
+            else:  # The format before torch 1.6 can only be read whole.
+                weights |= torch.load(path, map_location="cpu", weights_only=True)
+        yield weights
 
 
-@contextmanager
-def unmapped_adapters() -> Iterator[None]:
-    from peft.utils import save_and_load
-
-    def safe_load_file(original: Any, path: str, **options: Any) -> Any:
-        file = LocalFile(Path(path), _KIND)
-        try:
-            return original(path, **options | {"backend": "pread"})
-        finally:
-            file.check()
-
-    with replaced(save_and_load, safe_load_file):
-        yield
+def _weight_paths(checkpoint: Checkpoint) -> list[Path]:
+    folder = checkpoint.base.weights_folder()
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    raise FileNotFoundError(f"it has no file named {' or '.join(WEIGHT_FILES)}, and no index of shards")
 
 
-@contextmanager
-def replaced(module: Any, wrapper: Any) -> Iterator[None]:
-    """Puts `wrapper` around the module's function of the same name."""
-    with _replacing:
-        original = getattr(module, wrapper.__name__)
-        setattr(module, wrapper.__name__, functools.partial(wrapper, original))
-        try:
-            yield
-        finally:
-            setattr(module, wrapper.__name__, original)
+class _TorchFile:
+    """A `torch.save` file. It is mapped anew every few megabytes, which releases the pages that have been copied."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._mapped: dict[str, torch.Tensor] = {}
+        self._mapped_bytes = 0
+
+    def weights(self) -> dict[str, "_TorchWeight"]:
+        return {name: _TorchWeight(self, name, tensor.dtype) for name, tensor in self._map().items()}
+
+    def read(self, name: str) -> torch.Tensor:
+        with self._lock:
+            self._mapped = self._mapped or self._map()
+            tensor = self._mapped[name].clone()
+            self._mapped_bytes += tensor.nbytes
+            if self._mapped_bytes > _MOST_MAPPED_BYTES:
+                self._mapped, self._mapped_bytes = {}, 0
+            return tensor
+
+    def _map(self) -> dict[str, torch.Tensor]:
+        return torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
 
 
 @dataclass(frozen=True)
-class _StoredWeight:
-    """Like a slice of a safetensors file, it is read when it is indexed. Blocks past the cut never are."""
+class _TorchWeight:
+    file: _TorchFile
+    name: str
+    dtype: torch.dtype
 
-    file: LocalFile
-    offset: int
-    meta: torch.Tensor
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        shape, strides = self.meta.shape, self.meta.stride()
-        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        elements = torch.empty(span if self.meta.numel() else 0, dtype=self.meta.dtype, device="cpu")
-        with self.file.open() as stream:
-            stream.seek(self.offset)
-            stream.readinto(elements.view(torch.uint8).numpy().data)
-        return elements.as_strided(shape, strides)[index]
-
-
-def _stored_weights(file: LocalFile) -> dict[str, Any]:
-    saved = TorchFile(file)
-    weights = {}
-    for name, tensor in saved.content.items():
-        offset = saved.offset(tensor) if isinstance(tensor, torch.Tensor) else None
-        if offset is None:
-            return torch.load(file.path, map_location="cpu", weights_only=True, mmap=False)
-        weights[name] = _StoredWeight(file, offset, tensor)
-    return weights
+        return self.file.read(self.name)[index]

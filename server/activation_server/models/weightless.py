@@ -18,7 +18,9 @@ def strip(model: Any, path: str, keep: Container[str] = ()) -> None:
             for name, tensor in list(tensors.items()):
                 if tensor is not None and f"{prefix}.{name}" not in keep:
                     del tensors[name]
-                    vars(module)[name] = _like(tensor, tensor.to("meta"))
+                    vars(module)[name] = (
+                        tensor if tensor.is_meta else _like(tensor, torch.empty_like(tensor, device="meta"))
+                    )
                     module._is_hf_initialized = True
 
 
@@ -34,13 +36,14 @@ def unstrip(model: Any) -> None:
 def zero_weights(model: Any) -> Iterator[None]:
     """Lets a model from the meta device run on the CPU, where code that branches on values works too.
 
-    Each weight becomes a view of a single zero, for good.
+    Each matrix becomes a view of a single zero, for good. Vectors get their own zeros, as LongRoPE writes to one.
     """
     for module in model.modules():
         for tensors in (module._parameters, module._buffers, vars(module)):
             for name, tensor in list(tensors.items()):
                 if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-                    tensors[name] = _like(tensor, torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))
+                    zeros = torch.zeros(tensor.shape if tensor.ndim < 2 else (), dtype=tensor.dtype)
+                    tensors[name] = _like(tensor, zeros.expand(tensor.shape))
     with torch.no_grad(), _ZeroProducts():
         yield
 
@@ -59,6 +62,8 @@ class _ZeroProducts(TorchFunctionMode):
             return args[0].new_zeros(*args[0].shape[:-1], *args[1].shape[:-1])
         if func is torch.addmm:
             return args[1].new_zeros(len(args[1]), args[2].shape[1])
+        if func in (torch.bmm, torch.matmul, torch.Tensor.matmul) and len(args) == 2 and not any(args[1].stride()):
+            return args[0].new_zeros(func(*(each.to("meta") for each in args)).shape)
         if getattr(func, "__name__", "") in ("mul_", "div_", "clamp_") and 0 in args[0].stride():
             return args[0]  # RWKV rescales its weights in place, which a view of one element does not allow.
         return func(*args, **kwargs or {})

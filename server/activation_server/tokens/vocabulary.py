@@ -262,7 +262,7 @@ def _exists(tokenizer: Any) -> bool:
 
 def _embeddings(checkpoint: Checkpoint) -> int:
     if checkpoint.adapter:
-        from activation_server.models.weights import adapter_embeddings  # It imports torch.
+        from activation_server.models.adapters import adapter_embeddings  # It imports torch.
 
         return adapter_embeddings(checkpoint) or _text_config(checkpoint).vocab_size
     return _text_config(checkpoint).vocab_size
