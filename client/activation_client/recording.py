@@ -33,7 +33,7 @@ class Recording:
         self.factors = tuple(manifest.factors)
         """What each site's activations have been multiplied by."""
         self.config: dict[str, Any] = manifest.config
-        self.n_files = self.n_shards = len(self._files)
+        self.n_files = len(self._files)
 
     @property
     def d_model(self) -> int:
@@ -52,5 +52,3 @@ class Recording:
     def files(self) -> Iterator[Batch]:
         """Every row in the stream's order, a file at a time."""
         return map(self.file, range(self.n_files))
-
-    shard, shards = file, files  # The older spellings, like `n_shards`.

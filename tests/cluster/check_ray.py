@@ -126,7 +126,7 @@ def test_a_recording_holds_the_live_order_whatever_is_killed(
     on_cluster, cluster, settings, expected, launch, connect, tmp_path
 ):
     config = write_config(tmp_path / "record.toml", settings | {"epochs": 6})
-    flags = ["--ray-address", cluster.address, "--max-shard-bytes", 100 * ROW_BYTES]
+    flags = ["--ray-address", cluster.address, "--max-file-bytes", 100 * ROW_BYTES]
 
     def record(out):
         return launch("record", config, "--out", tmp_path / out, *flags, environment=cluster.environment)
@@ -150,7 +150,7 @@ def test_a_recording_holds_the_live_order_whatever_is_killed(
 
 
 def test_recording_while_serving(on_cluster, expected, connect, tmp_path):
-    server = on_cluster("--record", tmp_path / "out", "--max-shard-bytes", 100 * ROW_BYTES)
+    server = on_cluster("--record", tmp_path / "out", "--max-file-bytes", 100 * ROW_BYTES)
     first, late = connect(server.address), connect(server.address)
 
     assert rows_of(batches(first)) == rows_of(batches(late)) == whole(expected)

@@ -7,7 +7,7 @@ from tests.recording.support import ROW_BYTES, run_record
 
 @pytest.fixture(scope="session")
 def made(pair, token_file, tmp_path_factory):
-    """Settings, and a recording of them: 464 rows in 10 shards, and 44 validation rows. Do not change it."""
+    """Settings, and a recording of them: 464 rows in 10 files, and 44 validation rows. Do not change it."""
     folder = tmp_path_factory.mktemp("made")
     settings = {
         "models": pair,
@@ -21,7 +21,7 @@ def made(pair, token_file, tmp_path_factory):
         "device": "cpu",
         "state_dir": str(folder / "state"),
     }
-    return settings, run_record(settings, folder / "recording", "--max-shard-bytes", 50 * ROW_BYTES)
+    return settings, run_record(settings, folder / "recording", "--max-file-bytes", 50 * ROW_BYTES)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Makes recordings in the test's own process, and reads them as docs/recording-format.md says to."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -34,9 +35,17 @@ def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_bytes())
 
 
+def checksum_of(manifest):
+    values = json.dumps({key: manifest[key] for key in manifest.keys() - {"checksum"}}, sort_keys=True, separators=",:")
+    return hashlib.sha256(values.encode()).hexdigest()[:16]
+
+
 def edit_manifest(folder, change):
+    """As a writer would, so with the checksum to match."""
     manifest = manifest_of(folder)
     change(manifest)
+    if "checksum" in manifest:
+        manifest["checksum"] = checksum_of(manifest)
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
@@ -47,8 +56,8 @@ def flip_bit(path, byte=-3):
 
 
 def read_plainly(folder, split="train"):
-    shards = [load_file(folder / shard["file"]) for shard in manifest_of(folder)[split]]
-    return {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
+    files = [load_file(folder / file["file"]) for file in manifest_of(folder)[split]]
+    return {name: torch.cat([file[name] for file in files]) for name in files[0]}
 
 
 class Counting:
@@ -78,10 +87,10 @@ class Counting:
         raise IndexError(sequence)
 
 
-def record_stream(stream, out, max_shard_bytes, max_rows=None):
+def record_stream(stream, out, max_file_bytes, max_rows=None):
     destination = Destination(out)
     try:
-        writer = Writer(destination, destination.claim(), stream, max_shard_bytes)
+        writer = Writer(destination, destination.claim(), stream, max_file_bytes)
         try:
             record(stream, writer, max_rows)
         finally:

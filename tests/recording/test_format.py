@@ -1,5 +1,6 @@
 """The format: its page, its fixture, and the damage that readers must notice."""
 
+import argparse
 import hashlib
 import json
 import re
@@ -12,9 +13,10 @@ import torch
 
 from activation_client import Recording, RecordingError, RequestError, Site
 from activation_client.core.recording_format import checksum
+from activation_server.commands import verify
 from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
-from tests.recording.support import Counting, contents, edit_manifest, flip_bit, read_plainly, record_stream
+from tests.recording.support import Counting, contents, edit_manifest, flip_bit, read_plainly, record_stream, run_record
 from tests.streams import hidden_states, places, read_rows, stream_of
 
 FIXTURE = Path(__file__).parent / "format-1"
@@ -30,40 +32,41 @@ def code_on_the_page(folder):
 
 def test_the_pages_code_reads_the_live_streams_rows_with_only_json_and_safetensors(settings, recording):
     page, stream = code_on_the_page(recording), stream_of(settings)
-    shards, (labels, _, acts) = list(page["read_files"](recording)), read_rows(stream)
+    files, (labels, _, acts) = list(page["read_files"](recording)), read_rows(stream)
     manifest = json.loads((recording / "manifest.json").read_text())
 
-    assert torch.equal(torch.cat([shard["activations"] for shard in shards]), acts)
+    assert torch.equal(torch.cat([file["activations"] for file in files]), acts)
     for name in labels.dtype.names:
-        assert torch.cat([shard[name] for shard in shards]).tolist() == labels[name].tolist()
-    for shard in manifest["train"] + manifest["validation"]:
-        assert page["checksum"]((recording / shard["file"]).read_bytes()) == shard["checksum"]
+        assert torch.cat([file[name] for file in files]).tolist() == labels[name].tolist()
+    for file in manifest["train"] + manifest["validation"]:
+        assert page["checksum"]((recording / file["file"]).read_bytes()) == file["checksum"]
+    assert page["manifest_checksum"](manifest) == manifest["checksum"]
     assert manifest["sites"] == [
         {"model": m, "hook": "blocks.2.hook_resid_pre", "layer": 2, "width": 32} for m in settings["models"]
     ]
     assert (manifest["format"], manifest["rows"], manifest["config"]["seq_len"]) == (2, 464, 9)
-    assert set(re.findall(r"`(\w+)`", PAGE.read_text())) >= {*manifest, *manifest["train"][0], *shards[0]}
+    assert set(re.findall(r"`(\w+)`", PAGE.read_text())) >= {*manifest, *manifest["train"][0], *files[0]}
 
 
 def test_recorded_values_over_the_factors_are_the_models_own(settings, recording, token_file):
     found, stream = Recording(recording, "validation"), stream_of(settings)
-    (shard,) = found.shards()
-    sequences = [stream.trace(id).token_ids for id in shard.sequence.tolist()]
+    (file,) = found.files()
+    sequences = [stream.trace(id).token_ids for id in file.sequence.tolist()]
     raw = torch.stack([torch.stack(hidden_states(model, sequences, 2)) for model in settings["models"]], dim=2)
 
-    assert (len(found), found.n_shards, shard.acts.dtype) == (44, 1, torch.bfloat16)
-    expected = raw[torch.arange(44), shard.position] * torch.tensor(found.factors)[:, None]
-    torch.testing.assert_close(shard.acts.float(), expected, rtol=2**-8, atol=1e-4)
-    assert shard.token_ids.tolist() == [ids[at] for ids, at in zip(sequences, shard.position.tolist(), strict=True)]
+    assert (len(found), found.n_files, file.acts.dtype) == (44, 1, torch.bfloat16)
+    expected = raw[torch.arange(44), file.position] * torch.tensor(found.factors)[:, None]
+    torch.testing.assert_close(file.acts.float(), expected, rtol=2**-8, atol=1e-4)
+    assert file.token_ids.tolist() == [ids[at] for ids, at in zip(sequences, file.position.tolist(), strict=True)]
 
 
 def test_the_format_1_fixture_opens_and_replays_in_the_order_that_it_always_has():
     found, plain = Recording(FIXTURE), read_plainly(FIXTURE)
     labels, _, acts = read_rows(ReplayStream(str(FIXTURE), epochs=2))
 
-    assert (len(found), len(Recording(FIXTURE, "validation")), found.d_model, found.n_shards) == (48, 8, 32, 5)
+    assert (len(found), len(Recording(FIXTURE, "validation")), found.d_model, found.n_files) == (48, 8, 32, 5)
     assert found.sites == (Site("base", "blocks.2.hook_resid_pre"), Site("chat", "blocks.2.hook_resid_pre"))
-    assert torch.equal(torch.cat([shard.acts for shard in found.shards()]), plain["activations"])
+    assert torch.equal(torch.cat([file.acts for file in found.files()]), plain["activations"])
     assert torch.equal(acts[:48], plain["activations"]) and places(labels[:48]) == places(plain)
     # Pinned when format 1 was made. Never make the fixture again: saved states and recordings depend on these.
     assert (
@@ -89,18 +92,18 @@ def test_the_checksum_notices_damage_that_a_plain_sum_would_not():
     assert len({checksum(w.view(np.uint8).ravel()) for w in (words, swapped_words, swapped_lines, two_signs)}) == 4
 
 
-def test_a_flipped_bit_anywhere_in_a_shard_is_refused(tmp_path):
+def test_a_flipped_bit_anywhere_in_a_file_is_refused(tmp_path):
     folder = record_stream(Counting(2), tmp_path / "out", 48)
     found, path = Recording(folder), folder / "train-000000.safetensors"
     for byte in range(path.stat().st_size):
         flip_bit(path, byte)
         with pytest.raises(RecordingError, match="altered"):
-            found.shard(0)
+            found.file(0)
         flip_bit(path, byte)
-    assert found.shard(0).sequence.tolist() == [0, 1]
+    assert found.file(0).sequence.tolist() == [0, 1]
 
 
-def test_verify_names_each_missing_cut_and_altered_shard(launch, recording, made):
+def test_verify_names_each_missing_cut_and_altered_file(launch, recording, made):
     (recording / "train-000001.safetensors").unlink()
     (recording / "validation-000000.safetensors").write_bytes(b"cut")
     flip_bit(recording / "train-000007.safetensors")
@@ -136,7 +139,7 @@ def test_verify_names_each_missing_cut_and_altered_shard(launch, recording, made
 def test_a_damaged_or_later_manifest_is_refused_with_the_cause(recording, change, message):
     edit_manifest(recording, change)
     with pytest.raises(RecordingError, match=message):
-        Recording(recording).shard(0)
+        Recording(recording).file(0)
 
 
 def test_keys_that_a_later_release_adds_are_ignored(recording):
@@ -163,14 +166,39 @@ def test_a_replay_knows_the_sequence_of_every_row_of_both_splits(settings, recor
             replay.trace(unknown)
 
 
-def test_an_unfinished_format_1_recording_is_finished_with_the_bytes_that_it_would_have_had(tmp_path):
-    folder, stream = shutil.copytree(FIXTURE, tmp_path / "old"), ReplayStream(str(FIXTURE))
-    edit_manifest(
-        folder, lambda m: m.update(complete=False, train=m["train"][:2], rows=sum(f["rows"] for f in m["train"][:2]))
-    )
-    (folder / "train-000003.safetensors").unlink()
+def test_an_unfinished_format_1_recording_is_not_continued_and_can_be_ended(settings, tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "old")
+    edit_manifest(folder, lambda m: m.update(complete=False, train=m["train"][:2], rows=20))
+    before, absent = contents(folder), settings | {"models": [str(tmp_path / "gone")]}
 
-    assert contents(record_stream(stream, folder, None)) == contents(FIXTURE)
-    assert set(Recording(folder).file(3).source_index.tolist()) == {-1}
+    with pytest.raises(InputError, match=r"format 1, which can be replayed but not continued.*--rows 20"):
+        run_record(absent, folder)
+    assert contents(folder) == before
+    run_record(absent, folder, "--rows", 20)
+
+    assert torch.equal(read_rows(ReplayStream(str(folder)))[2], read_plainly(FIXTURE)["activations"][:20])
+    assert set(Recording(folder).file(1).source_index.tolist()) == {-1}
     with pytest.raises(InputError, match="format 1, which holds rows and not their sequences"):
         ReplayStream(str(folder)).trace(0)
+
+
+def test_a_change_to_any_digit_or_letter_of_a_manifests_values_is_refused(tmp_path):
+    folder = record_stream(Counting(2), tmp_path / "out", 48)
+    text = (path := folder / "manifest.json").read_text()
+    key = range(start := text.rindex('"checksum"'), start + len('"checksum"'))  # Without it, no value is other.
+
+    for at in (found.start() for found in re.finditer(r"\w", text) if found.start() not in key):
+        path.write_text(text[:at] + ("3" if text[at] != "3" else "4") + text[at + 1 :])
+        with pytest.raises(RecordingError):
+            Recording(folder)
+    path.write_text(json.dumps(json.loads(text), indent=4, sort_keys=True), newline="\r\n")
+    assert Recording(folder).factors == (1.0, 0.5)
+
+
+def test_a_manifest_with_no_checksum_opens_and_is_continued(settings, made, recording, capsys):
+    edit_manifest(recording, lambda manifest: manifest.pop("checksum"))
+    verify.run(argparse.Namespace(recording=recording, deep=True))
+    edit_manifest(recording, lambda m: m.update(complete=False, rows=150, train=m["train"][:3]))
+
+    assert "has no checksum" in capsys.readouterr().out
+    assert contents(run_record(settings, recording)) == contents(made[1])

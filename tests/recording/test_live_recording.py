@@ -10,10 +10,10 @@ from tests.streams import batches, rows_of
 
 
 def recorded_rows(folder):
-    return rows_of(Recording(str(folder)).shards())
+    return rows_of(Recording(str(folder)).files())
 
 
-def shard_bytes(folder):
+def file_bytes(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
 
 
@@ -25,7 +25,7 @@ def harvested_rows(launch, server):
 
 @pytest.fixture
 def follow(serve, tmp_path):
-    flags = ("--record", tmp_path / "out", "--max-shard-bytes", 50 * ROW_BYTES)
+    flags = ("--record", tmp_path / "out", "--max-file-bytes", 50 * ROW_BYTES)
     return lambda **changes: serve(*flags, **{"window_bytes": 16 * ROW_BYTES, "stall_timeout": 0.3} | changes)
 
 
@@ -40,7 +40,7 @@ def test_late_and_lagging_trainers_are_fed_with_no_second_harvest(follow, launch
 
     assert all(rows_of(each) == recorded_rows(made[1]) for each in found)
     assert harvested_rows(launch, server) == 464
-    assert shard_bytes(tmp_path / "out") == shard_bytes(made[1])
+    assert file_bytes(tmp_path / "out") == file_bytes(made[1])
     assert launch("verify", tmp_path / "out", "--deep").wait() == 0
 
 
@@ -69,14 +69,14 @@ def test_a_trainer_that_resumes_past_the_recordings_end_leaves_no_hole_in_it(fol
 
 
 def test_a_recording_that_was_ended_early_is_served_and_grown(follow, settings, made, tmp_path):
-    run_record(settings, tmp_path / "out", "--max-shard-bytes", 50 * ROW_BYTES, "--rows", 120)
+    run_record(settings, tmp_path / "out", "--max-file-bytes", 50 * ROW_BYTES, "--rows", 120)
 
     assert rows_of(batches(BufferClient(follow().address))) == recorded_rows(made[1])
-    assert shard_bytes(tmp_path / "out") == shard_bytes(made[1])
+    assert file_bytes(tmp_path / "out") == file_bytes(made[1])
 
 
 def test_a_recording_of_more_epochs_or_another_stream_is_refused(follow, settings, tmp_path):
-    run_record(settings | {"epochs": 2}, tmp_path / "out", "--max-shard-bytes", 50 * ROW_BYTES)
+    run_record(settings | {"epochs": 2}, tmp_path / "out", "--max-file-bytes", 50 * ROW_BYTES)
 
     for changes, cause in (({}, "goes past epochs = 1"), ({"epochs": 2, "seed": 1}, "seed was 49 and is now 1")):
         server = follow(**changes)

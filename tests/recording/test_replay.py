@@ -84,13 +84,13 @@ def test_a_state_just_past_the_recorded_rows_is_refused_by_every_other_stream(se
             resumed(server.address, state, 1)
 
 
-@pytest.mark.parametrize("rows_per_shard", [1, 7, 30, 100])
+@pytest.mark.parametrize("rows_per_file", [1, 7, 30, 100])
 def test_later_epochs_hold_every_row_once_in_a_new_order_and_can_be_entered_anywhere(
-    tmp_path, monkeypatch, rows_per_shard
+    tmp_path, monkeypatch, rows_per_file
 ):
     for module in ("reader", "replay"):
         monkeypatch.setattr(f"activation_server.recording.{module}._STEP_BYTES", 24 * 6)
-    folder = str(record_stream(Counting(25, 15), tmp_path / "out", 24 * rows_per_shard))
+    folder = str(record_stream(Counting(25, 15), tmp_path / "out", 24 * rows_per_file))
     labels, epochs, acts = read_rows(ReplayStream(folder, epochs=3))
     orders = labels["sequence"].reshape(3, 40).tolist()
     positions = [after(labels, epochs, row) for row in range(1, 121)]
@@ -98,14 +98,14 @@ def test_later_epochs_hold_every_row_once_in_a_new_order_and_can_be_entered_anyw
     assert orders[0] == sorted(orders[1]) == sorted(orders[2]) == list(range(40))
     assert len(set(map(tuple, orders))) == 3 and sorted(set(positions)) == positions
     assert torch.equal(acts.float(), torch.from_numpy(labels["sequence"].astype("f4"))[:, None, None].expand(-1, 2, 6))
-    for start in [*positions[:: 5 if rows_per_shard > 1 else 23], *positions[38:41], *positions[78:81], positions[-1]]:
+    for start in [*positions[:: 5 if rows_per_file > 1 else 23], *positions[38:41], *positions[78:81], positions[-1]]:
         rest = [step.rows for step in ReplayStream(folder, epochs=3).read(start) if step.rows]
         assert [row for rows in rest for row in rows.labels.tolist()] == labels[start.row :].tolist()
         assert [rows.first_row for rows in rest] == np.cumsum([start.row, *(len(r.labels) for r in rest)])[:-1].tolist()
     assert read_rows(ReplayStream(folder, "forever"), at_least=200)[0][:120].tolist() == labels.tolist()
 
 
-def test_a_reshuffled_batch_mixes_shards_and_parts_old_neighbours(tmp_path):
+def test_a_reshuffled_batch_mixes_files_and_parts_old_neighbours(tmp_path):
     folder = str(record_stream(Counting(2000, step_rows=500), tmp_path / "out", 24 * 200))
     order = read_rows(ReplayStream(folder, epochs=2))[0]["sequence"][2000:]
 
@@ -127,7 +127,7 @@ def test_positions_that_a_recording_never_leads_to_are_refused(tmp_path):
             next(ours.read(position))
 
 
-def test_no_row_of_an_altered_shard_is_served_and_trainers_are_told_which(launch, recording):
+def test_no_row_of_an_altered_file_is_served_and_trainers_are_told_which(launch, recording):
     sound = places(read_plainly(recording))[:150]
     flip_bit(recording / "train-000003.safetensors")
     server, found = launch("serve", "--replay", recording, "--port", 0, "--window-bytes", 1000), []
@@ -139,7 +139,7 @@ def test_no_row_of_an_altered_shard_is_served_and_trainers_are_told_which(launch
     assert server.wait() == 1 and "Traceback" not in server.stderr
 
 
-def test_a_shard_that_is_altered_after_the_first_epoch_is_not_served_in_the_second(recording):
+def test_a_file_that_is_altered_after_the_first_epoch_is_not_served_in_the_second(recording):
     stream = ReplayStream(str(recording), epochs=2)
     labels, epochs, _ = read_rows(stream, BEGINNING)
     flip_bit(recording / "train-000009.safetensors")

@@ -69,21 +69,21 @@ def test_a_killed_recording_on_s3_ends_as_a_local_one_does_and_is_verified_and_r
 ):
     store, url = s3fs.S3FileSystem(use_listings_cache=False), "s3://bucket/a run [1]"
     store.mkdir("bucket")
-    settings, shards = settings | {"epochs": "forever"}, ("--max-shard-bytes", 50 * ROW_BYTES)
+    settings, files = settings | {"epochs": "forever"}, ("--max-file-bytes", 50 * ROW_BYTES)
     config = write_config(tmp_path / "config.toml", settings)
-    process = launch("record", config, "--out", url, "--rows", 10**9, *shards, environment=environment)
+    process = launch("record", config, "--out", url, "--rows", 10**9, *files, environment=environment)
     eventually(lambda: store.exists(f"{url}/train-000003.safetensors"))
     process.kill()
     with pytest.raises(RecordingError, match="unfinished"):
         Recording(url)
     rows = 56 * len(store.ls(url))
     run_record(settings, url, "--rows", rows)
-    local = run_record(settings, tmp_path / "local", "--rows", rows, *shards)
+    local = run_record(settings, tmp_path / "local", "--rows", rows, *files)
     replay = launch("serve", "--replay", url, "--port", 0, environment=environment)
     expected = read_plainly(local)["activations"]
 
     assert {path.rpartition("/")[2]: store.cat_file(path) for path in store.ls(url)} == contents(local)
-    assert torch.equal(torch.cat([shard.acts for shard in Recording(url).shards()]), expected)
+    assert torch.equal(torch.cat([file.acts for file in Recording(url).files()]), expected)
     with BufferClient(replay.address, dtype=torch.bfloat16, device="cpu") as client:
         assert torch.equal(torch.cat(list(client)), expected)
 

@@ -1,5 +1,7 @@
 """`record`: what it writes, what it refuses, and how it continues."""
 
+import errno
+import fcntl
 import itertools
 import os
 import re
@@ -24,25 +26,25 @@ from tests.recording.support import (
 )
 from tests.servers import eventually, write_config
 
-SHARDS_OF_50 = ("--max-shard-bytes", 50 * ROW_BYTES)
+FILES_OF_50 = ("--max-file-bytes", 50 * ROW_BYTES)
 
 
 @pytest.mark.parametrize(("rows", "cap", "expected"), [(6, 48, [2, 2, 2]), (5, 64, [2, 2, 1]), (3, 24, [1, 1, 1])])
-def test_shards_fill_to_their_cap_and_the_manifest_has_their_true_rows(tmp_path, rows, cap, expected):
+def test_files_fill_to_their_cap_and_the_manifest_has_their_true_rows(tmp_path, rows, cap, expected):
     folder = record_stream(Counting(rows), tmp_path / "out", cap)
 
-    assert [shard["rows"] for shard in manifest_of(folder)["train"]] == expected
-    assert [len(shard.acts) for shard in Recording(folder).shards()] == expected
+    assert [file["rows"] for file in manifest_of(folder)["train"]] == expected
+    assert [len(file.acts) for file in Recording(folder).files()] == expected
     assert manifest_of(folder)["complete"] and len(Recording(folder)) == rows
     assert read_plainly(folder)["token_id"].tolist() == [255_999] * rows
 
 
-def test_the_bytes_do_not_depend_on_how_the_rows_arrive_and_a_shard_has_one_epoch(tmp_path):
+def test_the_bytes_do_not_depend_on_how_the_rows_arrive_and_a_file_has_one_epoch(tmp_path):
     first, *others = (record_stream(Counting(9, 8, 3, step_rows=n), tmp_path / str(n), 96) for n in (1, 3, 4, 100))
 
     assert all(contents(other) == contents(first) for other in others)
-    shards = [(shard["end"][0], shard["rows"]) for shard in manifest_of(first)["train"]]
-    assert shards == [(0, 4), (0, 4), (0, 1), (1, 4), (1, 4), (2, 3)]
+    files = [(file["end"][0], file["rows"]) for file in manifest_of(first)["train"]]
+    assert files == [(0, 4), (0, 4), (0, 1), (1, 4), (1, 4), (2, 3)]
     assert read_plainly(first)["sequence"].tolist() == list(range(20))
 
 
@@ -81,7 +83,7 @@ def test_a_failure_at_any_write_loses_nothing_that_was_listed_and_a_rerun_mends_
 def test_kill_9_and_a_rerun_end_with_the_bytes_of_an_unbroken_run(launch, settings, tmp_path):
     settings = settings | {"epochs": "forever"}
     config, folder = write_config(tmp_path / "config.toml", settings), tmp_path / "killed"
-    process = launch("record", config, "--out", folder, "--rows", 10**9, *SHARDS_OF_50)
+    process = launch("record", config, "--out", folder, "--rows", 10**9, *FILES_OF_50)
     eventually((folder / "train-000012.safetensors").exists)
     with pytest.raises(InputError, match="Another process is recording"):
         run_record(settings, folder, "--rows", 10**9)
@@ -93,13 +95,13 @@ def test_kill_9_and_a_rerun_end_with_the_bytes_of_an_unbroken_run(launch, settin
     with pytest.raises(RecordingError, match="unfinished"):
         Recording(folder)
     run_record(settings, folder, "--rows", rows)
-    assert contents(folder) == contents(run_record(settings, tmp_path / "unbroken", "--rows", rows, *SHARDS_OF_50))
+    assert contents(folder) == contents(run_record(settings, tmp_path / "unbroken", "--rows", rows, *FILES_OF_50))
     assert re.search(r"Expect up to 1,000,000,000 rows and 164\.8 GiB", process.stderr)  # 156 bytes a row.
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_disk_is_one_line_and_a_rerun_ends_with_the_same_bytes(launch, settings, made, tmp_path):
-    folder = run_record(settings, tmp_path / "out", "--rows", 120, *SHARDS_OF_50)
+    folder = run_record(settings, tmp_path / "out", "--rows", 120, *FILES_OF_50)
     (folder / DRAFT).symlink_to("/dev/full")
     process = launch("record", write_config(tmp_path / "config.toml", settings), "--out", folder)
 
@@ -112,8 +114,8 @@ def test_a_full_disk_is_one_line_and_a_rerun_ends_with_the_same_bytes(launch, se
 
 def test_an_unfinished_recording_can_be_ended_where_it_is_and_leftovers_go(settings, recording, tmp_path):
     edit_manifest(recording, lambda m: m.update(complete=False, rows=150, train=m["train"][:3]))
-    (recording / DRAFT).write_bytes(b"half a shard")
-    expected = contents(run_record(settings, tmp_path / "short", "--rows", 150, *SHARDS_OF_50))
+    (recording / DRAFT).write_bytes(b"half a file")
+    expected = contents(run_record(settings, tmp_path / "short", "--rows", 150, *FILES_OF_50))
 
     assert contents(run_record(settings, recording, "--rows", 150)) == expected
 
@@ -126,7 +128,7 @@ def test_a_finished_recording_is_not_written_again(settings, recording):
 
 
 def test_continuing_keeps_the_recorded_factors_and_config_when_the_estimate_and_keys_change(settings, made, tmp_path):
-    folder = run_record(settings, tmp_path / "out", "--rows", 100, *SHARDS_OF_50)
+    folder = run_record(settings, tmp_path / "out", "--rows", 100, *FILES_OF_50)
     edit_manifest(folder, lambda manifest: manifest["config"].update(a_key_of_another_release=1))
     run_record(settings | {"norm_batches": 1, "state_dir": str(tmp_path / "elsewhere")}, folder)
 
@@ -139,8 +141,8 @@ def test_continuing_keeps_the_recorded_factors_and_config_when_the_estimate_and_
     [
         ({"seed": 50}, (), "seed was 49 and is now 50"),
         ({"normalize": "none"}, (), r"factors was .* and is now \[1.0, 1.0\]"),
-        ({}, ("--max-shard-bytes", "1MiB"), "--max-file-bytes was 6400 and is now 1048576"),
-        ({}, ("--max-shard-bytes", 127), "less than one row of 128 bytes"),
+        ({}, ("--max-file-bytes", "1MiB"), "--max-file-bytes was 6400 and is now 1048576"),
+        ({}, ("--max-file-bytes", 127), "less than one row of 128 bytes"),
         ({}, ("--rows", 463), "already holds 464 rows"),
         ({"epochs": "forever"}, (), "would never end"),
     ],
@@ -163,7 +165,24 @@ def test_a_folder_that_holds_something_else_is_refused_before_the_models_are_loo
     assert contents(folder) == {name: b"{}"}
 
 
-def test_a_recording_that_has_lost_a_shard_is_not_continued(settings, recording):
+def test_a_folder_has_one_recorder_at_a_time_and_none_if_it_cannot_be_locked(tmp_path, monkeypatch):
+    (first := Destination(tmp_path)).claim()
+    for _ in range(2):  # One that was refused must leave the lock as it is.
+        with pytest.raises(InputError, match="Another process is recording"):
+            record_stream(Counting(5), tmp_path, 48)
+    first.close()
+
+    def flock(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="cannot be locked: No locks available"):
+        patch.setattr(fcntl, "flock", flock)
+        record_stream(Counting(5), tmp_path, 48)
+    assert not (tmp_path / "manifest.json").exists()
+    assert len(contents(record_stream(Counting(5), tmp_path, 48))) == 4
+
+
+def test_a_recording_that_has_lost_a_file_is_not_continued(settings, recording):
     (recording / "train-000002.safetensors").unlink()
     with pytest.raises(RecordingError, match=r"train-000002.* is missing"):
         run_record(settings, recording)

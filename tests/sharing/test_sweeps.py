@@ -150,10 +150,10 @@ def test_by_default_trainers_of_any_speed_have_passes_of_their_own(serve, launch
     """Each stops further on than the last, with a stall_timeout that never comes to its help."""
     flags = ["--window-bytes", 4096, "--stall-timeout", 600]
     if mode == "--replay":
-        out = run_record(settings, tmp_path / "out", "--max-shard-bytes", 4096)
+        out = run_record(settings, tmp_path / "out", "--max-file-bytes", 4096)
         server = launch("serve", "--replay", out, "--port", 0, *flags)
     else:
-        server = serve(*flags, *[mode, tmp_path / "out", "--max-shard-bytes", 4096] * (mode != "live"), buffer_mult=2)
+        server = serve(*flags, *[mode, tmp_path / "out", "--max-file-bytes", 4096] * (mode != "live"), buffer_mult=2)
     clients = [connect(server.address, batch_size=2) for _ in range(4)]
     found = [batches(client, 1) for client in clients]
     for number, client in enumerate(clients):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class RecordingError(ActivationError):
 
 @dataclass(frozen=True)
 class FileEntry:
-    """Consecutive rows of one epoch."""
+    """The manifest's entry for one file, which holds consecutive rows of one epoch."""
 
     name: str
     rows: int
@@ -45,13 +45,16 @@ class FileEntry:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of a recording's manifest.json: what the rows are, and which files hold them."""
+
     format: int
     complete: bool
     sites: list[dict[str, Any]]
     d_model: int | None
     batch_size: int
     factors: list[float]
-    max_shard_bytes: int
+    max_file_bytes: int
+    """Stored as `max_shard_bytes`."""
     fingerprint: dict[str, Any]
     config: dict[str, Any]
     """A note of how it was made. Never validated, because the config's keys change between releases."""
@@ -59,6 +62,8 @@ class Manifest:
     std: list[list[float]]
     validation: list[FileEntry]
     train: list[FileEntry]
+    has_checksum: bool = field(default=True, compare=False)
+    """Releases before 0.3.0 wrote none."""
 
     @property
     def rows(self) -> int:
@@ -103,6 +108,12 @@ def checksum(data: np.ndarray, fill: Callable[[np.ndarray], None] = lambda part:
     return digest.hexdigest()[:16]
 
 
+def manifest_checksum(saved: dict[str, Any]) -> str:
+    """Of a manifest's values and not its bytes, so that other line ends or indentation do not matter."""
+    values = {key: value for key, value in saved.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:16]
+
+
 def parse_manifest(data: bytes, where: str) -> Manifest:
     try:
         saved = json.loads(data)
@@ -120,15 +131,18 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
             d_model=_count(saved, "d_model") if version == 1 or saved["d_model"] is not None else None,
             batch_size=_count(saved, "batch_size"),
             factors=[float(factor) for factor in saved["factors"]],
-            max_shard_bytes=_count(saved, "max_shard_bytes"),
+            max_file_bytes=_count(saved, "max_shard_bytes"),
             fingerprint=_typed(saved, "fingerprint", dict),
             config=_typed(saved, "config", dict),
             mean=saved["mean"],
             std=saved["std"],
             validation=_files(saved, "validation"),
             train=_files(saved, "train"),
+            has_checksum="checksum" in saved,
         )
         _check_agreement(manifest, saved["rows"])
+        if manifest.has_checksum and saved["checksum"] != manifest_checksum(saved):
+            raise ValueError("its checksum does not match, so one of its values has changed. Restore it from a copy")
     except KeyError as error:
         raise RecordingError(f"{where} is damaged: {error} is missing.") from error
     except (TypeError, ValueError) as error:
@@ -137,6 +151,8 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
 
 
 class Content(NamedTuple):
+    """What one file holds."""
+
     labels: np.ndarray
     values: np.ndarray
     sequences: np.ndarray

@@ -124,7 +124,6 @@ def build_parser() -> argparse.ArgumentParser:
     for writer in (serve, record):
         writer.add_argument(
             "--max-file-bytes",
-            "--max-shard-bytes",
             type=_size,
             metavar="SIZE",
             help="of activations in each of a recording's files (128MiB)",

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from functools import partial
 
+from activation_client.core.recording_format import Manifest
 from activation_server.cluster.options import cluster_options
 from activation_server.cluster.placement import prepare_for_ray
 from activation_server.cluster.recorded import start_for_recorder
@@ -12,6 +13,7 @@ from activation_server.commands.settings import config_from
 from activation_server.errors import InputError
 from activation_server.recording.destination import Destination
 from activation_server.recording.recorder import record, stored_bytes
+from activation_server.recording.writer import check_format, end_unfinished
 from activation_server.startup import Recorder, open_recorder
 from activation_server.units import format_bytes
 
@@ -29,6 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
         found = destination.claim()
         if found and max_rows and max_rows < found.rows:
             raise InputError(f"{destination.url!r} already holds {found.rows:,} rows, more than --rows {max_rows}.")
+        if found and max_rows == found.rows and not found.complete:
+            return _print_result(end_unfinished(destination, found), destination)
+        check_format(found, destination.url)  # Before the models are loaded.
         start_shards = partial(start_for_recorder, options, resources)
         recorder = open_recorder(
             config, lambda activity: None, destination, found, arguments.max_file_bytes, start_shards
@@ -40,6 +45,10 @@ def run(arguments: argparse.Namespace) -> None:
     for cause, count in recorder.stream.dropped().items():
         if count:
             log.info("Left out of the data read so far, which is ahead of the recording: %s %s", f"{count:,}", cause)
+    _print_result(manifest, destination)
+
+
+def _print_result(manifest: Manifest, destination: Destination) -> None:
     size = format_bytes(sum(file.bytes for file in manifest.train + manifest.validation))
     print(f"recorded {manifest.rows:,} rows in {len(manifest.train):,} files ({size}) to {destination.url}")
 

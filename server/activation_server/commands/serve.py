@@ -29,7 +29,7 @@ _REPLAY_KEYS = ("batch_size", "epochs", *SHARING_KEYS)
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.max_file_bytes and arguments.record is None:
-        raise InputError("--max-file-bytes (or --max-shard-bytes) goes with --record.")
+        raise InputError("--max-file-bytes goes with --record.")
     access = access_from(arguments)
     with contextlib.ExitStack() as resources:
         serve(_service(arguments, access, resources), access)
@@ -81,7 +81,7 @@ def _open_recorded(
     resources: contextlib.ExitStack,
     report: Report,
 ) -> Served:
-    destination = Destination(arguments.record)  # It stays claimed until the process ends.
+    destination = resources.enter_context(contextlib.closing(Destination(arguments.record)))
     found = destination.claim()
     if found and found.train and config.epochs != "forever" and found.train[-1].end[0] >= config.epochs:
         raise InputError(f"{destination.url!r} goes past epochs = {config.epochs}. Raise epochs, or use --replay.")

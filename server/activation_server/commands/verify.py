@@ -29,3 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
     checked = "sizes, shapes and checksums" if arguments.deep else "sizes"
     held_out = sum(file.rows for file in manifest.validation)
     print(f"complete: {manifest.rows:,} rows and {held_out:,} validation rows in {len(files):,} files; {checked} match")
+    if not manifest.has_checksum:
+        print("The manifest is older than release 0.3.0 and has no checksum, so its factors could not be checked.")

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
@@ -41,8 +41,11 @@ class RemoteFolder(Folder):
 DRAFT = "draft.partial"
 """Files are written one at a time, so one name is enough, and a crash leaves no more than one behind."""
 
+LOCK = "lock.partial"
+"""A file and not the folder, because NFS locks a folder only against its own host. It is removed afterwards."""
+
 _FILE = re.compile(r"(train|validation)-\d{6,}\.safetensors")
-_NOT_THE_USERS = {DRAFT, "lost+found", ".DS_Store"}
+_NOT_THE_USERS = {DRAFT, LOCK, "lost+found", ".DS_Store"}
 _OBJECT_STORES = {"s3", "gs", "abfs"}  # An object appears whole or not at all, and renaming one would copy it.
 
 
@@ -51,7 +54,7 @@ class Destination(RemoteFolder):
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         super().__init__(url)
-        self._descriptor: int | None = None
+        self._lock_file: BinaryIO | None = None
         self._is_object_store = bool(_OBJECT_STORES & set(np.atleast_1d(self.filesystem.protocol)))
 
     def claim(self) -> Manifest | None:
@@ -65,12 +68,10 @@ class Destination(RemoteFolder):
         try:
             if not self._is_object_store:  # There it would make a bucket out of a mistyped name.
                 self.retry(lambda: self.filesystem.makedirs(self.root, exist_ok=True))
-            if self.is_local:
-                self._lock()
-        except BlockingIOError:
-            raise InputError(f"Another process is recording to {self.url!r}.") from None
         except Exception as error:
             raise self.failure("cannot be made", error) from error
+        if self.is_local:
+            self._lock()
         if MANIFEST not in self.sizes():  # Asked again, now that nobody else can be writing.
             self._try_writing()
             return None
@@ -108,19 +109,30 @@ class Destination(RemoteFolder):
         return shutil.disk_usage(self.root).free if self.is_local else None
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        if self._lock_file:
+            with self._lock_file, contextlib.suppress(OSError):
+                os.remove(self.path(LOCK))
+            self._lock_file = None
 
     def _lock(self) -> None:
-        """On the folder itself, so that no lock file is left in the recording."""
-        self._descriptor = os.open(self.root, os.O_RDONLY)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:  # Some network file systems cannot lock a folder.
-            pass
+        with contextlib.ExitStack() as resources:
+            try:
+                file = resources.enter_context(open(self.path(LOCK), "ab"))
+            except OSError as error:
+                raise self.failure("cannot be written", error) from error
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(file.fileno()), os.stat(self.path(LOCK))):
+                    raise BlockingIOError  # Its holder removed it meanwhile, and a third has made it again.
+            except (BlockingIOError, FileNotFoundError):
+                raise InputError(f"Another process is recording to {self.url!r}.") from None
+            except OSError as error:
+                raise InputError(
+                    f"{self.failure('cannot be locked', error)} Two recorders there would spoil each other's files. "
+                    "Record to a file system that has locks, and copy the folder afterwards."
+                ) from error
+            resources.pop_all()
+        self._lock_file = file
 
     def _try_writing(self) -> None:
         """Before the models are loaded, which can take minutes."""
@@ -143,6 +155,7 @@ class Destination(RemoteFolder):
 
     def _write_local(self, name: str, data: bytes | np.ndarray) -> None:
         write_atomically(Path(self.path(name)), data if isinstance(data, bytes) else data.data, Path(self.path(DRAFT)))
-        assert self._descriptor is not None, "claim() comes first"
+        folder = os.open(self.root, os.O_RDONLY)
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-            os.fsync(self._descriptor)
+            os.fsync(folder)
+        os.close(folder)

@@ -11,9 +11,9 @@ from activation_server.stream.rows import Position, Rows
 
 
 class LiveRecording:
-    """There is one harvest, at the recording's end. Every pass reads the recording, and one that runs out extends it.
+    """A `Stream` that reads a recording, and extends it from a live stream whenever a pass reaches its end.
 
-    So no row is harvested twice, and the recording has no gap wherever trainers start. The harvest runs one step
+    So no row is harvested twice, and the recording has no gap wherever trainers start. The one harvest runs a step
     ahead on the thread behind `submit`, so passes that need only the disk never wait for it.
     """
 

@@ -10,17 +10,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from activation_client.core.layout import FIRST_VALIDATION_ID, ROLES, UNKNOWN_LABELS
+from activation_client.core.layout import FIRST_VALIDATION_ID, ROLES
 from activation_client.core.recording_format import (
     FORMAT,
     KIND,
     MANIFEST,
     SEQUENCES,
+    SPLITS,
     VALUES,
     FileEntry,
     Manifest,
     checksum,
     file_name,
+    manifest_checksum,
 )
 from activation_server.errors import InputError
 from activation_server.models.hooks import Hook
@@ -43,7 +45,7 @@ def new_manifest(description: Description, max_file_bytes: int) -> Manifest:
         d_model=description.layout.d_model,
         batch_size=description.batch_size,
         factors=description.factors,
-        max_shard_bytes=max_file_bytes,
+        max_file_bytes=max_file_bytes,
         fingerprint=json.loads(json.dumps(description.fingerprint, sort_keys=True)),
         config=description.config,
         mean=[site.tolist() for site in description.layout.split(description.mean)],
@@ -55,31 +57,30 @@ def new_manifest(description: Description, max_file_bytes: int) -> Manifest:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """A line for each key and for each file."""
-    fields = {"kind": KIND, "format": manifest.format, "rows": manifest.rows, **vars(manifest)}
-    fields |= {"roles": ROLES} if manifest.format > 1 else {}
+    fields = {"kind": KIND, "format": manifest.format, "rows": manifest.rows, **vars(manifest), "roles": ROLES}
+    fields = {"max_shard_bytes" if key == "max_file_bytes" else key: value for key, value in fields.items()}
+    del fields["has_checksum"]
+    fields |= {split: list(map(_entry, getattr(manifest, split))) for split in SPLITS}
     lines = []
-    for key, value in fields.items():
-        if key in ("train", "validation") and value:
-            lines.append(f'"{key}": [\n' + ",\n".join(_entry(file) for file in value) + "\n]")
+    for key, value in (fields | {"checksum": manifest_checksum(fields)}).items():
+        if key in SPLITS and value:
+            lines.append(f'"{key}": [\n' + ",\n".join(map(json.dumps, value)) + "\n]")
         else:
             lines.append(f'"{key}": {json.dumps(value, ensure_ascii=False)}')
     # A path that is not UTF-8 holds lone surrogates, which this writes as JSON's own escapes.
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode(errors="backslashreplace")
 
 
-def _entry(file: FileEntry) -> str:
-    return json.dumps(
-        {"file" if key == "name" else key: value for key, value in vars(file).items() if value is not None}
-    )
+def _entry(file: FileEntry) -> dict[str, object]:
+    return {"file" if key == "name" else key: value for key, value in vars(file).items() if value is not None}
 
 
 def encode_file(parts: list[Rows], sequences: bytes, manifest: Manifest) -> np.ndarray:
     """A safetensors file, as uint8. It is made by hand, so that no library's version can change the bytes."""
     tensors = manifest.tensors(sum(map(len, parts)))
     arrays = {name: [part.values if name == VALUES else part.labels[name] for part in parts] for name in tensors}
-    if manifest.format > 1:
-        tensors[SEQUENCES] = "U8", np.dtype("u1"), [len(sequences)]
-        arrays[SEQUENCES] = [np.frombuffer(sequences, np.uint8)]
+    tensors[SEQUENCES] = "U8", np.dtype("u1"), [len(sequences)]
+    arrays[SEQUENCES] = [np.frombuffer(sequences, np.uint8)]
     entries, size = {}, 0
     for name, (dtype, element, shape) in tensors.items():
         start, size = size, size + int(np.prod(shape)) * element.itemsize
@@ -104,7 +105,7 @@ _MANIFEST_BYTES_PER_FILE = 256 << 10
 
 
 class Writer:
-    """Call it from one thread. `reader` and `stored` may be used from any.
+    """Cuts a stream's rows into files, and stores them. Call it from one thread; `reader` and `stored` from any.
 
     Where files are cut depends only on the rows, so a run that was interrupted ends with an unbroken run's bytes.
     """
@@ -113,7 +114,7 @@ class Writer:
         self, destination: Destination, found: Manifest | None, stream: Stream, max_file_bytes: int | None
     ) -> None:
         """`found` is what `destination.claim()` returned. With no `max_file_bytes`, a recording keeps its own."""
-        size = max_file_bytes or (found.max_shard_bytes if found else DEFAULT_FILE_BYTES)
+        size = max_file_bytes or (found.max_file_bytes if found else DEFAULT_FILE_BYTES)
         wanted = new_manifest(stream.description, size)
         if size < wanted.layout.row_bytes:
             raise InputError(
@@ -172,10 +173,6 @@ class Writer:
             return
         if rows.first_row != self.taken.row or rows.start < self.taken:
             raise ValueError(f"Rows from {rows.first_row} on do not follow {self.taken}.")
-        if self._manifest.format == 1:  # Or trainers would get other labels from memory than from the disk.
-            rows = replace(rows, labels=rows.labels.copy())
-            for name, unknown in UNKNOWN_LABELS.items():
-                rows.labels[name] = unknown
         self.reopen_last_file()
         self.taken = rows.end
         for parts in self._fill(rows, self._pending):
@@ -246,11 +243,9 @@ class Writer:
                 self._list()
 
     def _write(self, split: str, earlier: list[FileEntry], parts: list[Rows]) -> FileEntry:
-        sequences, sequence_end = b"", None
-        if self._manifest.format > 1:
-            first = (earlier and earlier[-1].sequence_end) or (0 if split == "train" else FIRST_VALIDATION_ID)
-            sequence_end = max(first, 1 + max(int(part.labels["sequence"].max()) for part in parts))
-            sequences = json.dumps(list(self._traces(range(first, sequence_end))), separators=(",", ":")).encode()
+        first = (earlier and earlier[-1].sequence_end) or (0 if split == "train" else FIRST_VALIDATION_ID)
+        sequence_end = max(first, 1 + max(int(part.labels["sequence"].max()) for part in parts))
+        sequences = json.dumps(list(self._traces(range(first, sequence_end))), separators=(",", ":")).encode()
         name, data, end = file_name(split, len(earlier)), encode_file(parts, sequences, self._manifest), parts[-1].end
         self._destination.write(name, data)
         rows, place = end.row - parts[0].first_row, (end.epoch, end.page, end.offset)
@@ -268,10 +263,33 @@ class Writer:
         self._manifest, self._files_until_listing = manifest, len(data) // _MANIFEST_BYTES_PER_FILE
 
 
+def end_unfinished(destination: Destination, found: Manifest) -> Manifest:
+    """Finishes a recording at the files that it has. That needs no stream, so it works for one that cannot be had."""
+    done = replace(found, complete=True)
+    destination.remove_unlisted(done)
+    destination.write(MANIFEST, encode_manifest(done))
+    return done
+
+
+def check_format(found: Manifest | None, url: str) -> None:
+    if found and found.format != FORMAT:
+        raise InputError(
+            f"{url!r} holds a recording of format {found.format}, which can be replayed but not continued. "
+            + _remedy(found)
+        )
+
+
+def _remedy(found: Manifest) -> str:
+    if found.complete or not found.rows:
+        return "Give an empty or new folder."
+    return f"Give an empty or new folder, or end that recording where it is, with `record --rows {found.rows}`."
+
+
 def _check_same(found: Manifest, wanted: Manifest, url: str) -> None:
     """Not the config: it may gain keys, and most of its keys decide neither rows nor values."""
-    old, new = ({**each.fingerprint, "--max-file-bytes": each.max_shard_bytes} for each in (found, wanted))
+    check_format(found, url)
+    old, new = ({**each.fingerprint, "--max-file-bytes": each.max_file_bytes} for each in (found, wanted))
     if old == new:  # With other models or data the factors differ too, and naming them would only distract.
         old, new = {"the list of factors": found.factors}, {"the list of factors": wanted.factors}
     if changes := differences(as_json(old), as_json(new)):
-        raise InputError(f"{url!r} holds another recording: {changes} Give an empty or new folder.")
+        raise InputError(f"{url!r} holds another recording: {changes} {_remedy(found)}")
