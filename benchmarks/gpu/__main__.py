@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 PARTS = {
-    "tests": "tests/test_cuda.py",
+    "tests": "tests/test_cuda.py and tests/test_devices.py",
     "gemma": "a Gemma-2-2B pair, against a user's own loop, the eager models and the matrix products alone",
     "gemma-kernels": "where the GPU's time goes for that pair",
     "gpt2": "GPT-2 small at one site",

@@ -195,7 +195,9 @@ def main(part: str, size: str, folder: str, *server_flags: str) -> int | str:
     print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
     if part == "tests":
         workers = ["-n", "8"] if scale is FULL and importlib.util.find_spec("xdist") else []
-        return subprocess.call([sys.executable, "-m", "pytest", "-q", *workers, "tests/test_cuda.py"])
+        return subprocess.call(
+            [sys.executable, "-m", "pytest", "-q", *workers, "tests/test_cuda.py", "tests/test_devices.py"]
+        )
     measure, workload = MEASUREMENTS[part]
     for result in measure(Bench(workload, scale, Path(folder), list(server_flags))):
         print(result)
