@@ -13,6 +13,7 @@ PARTS = {
     "sweeps": "the schedule against plain policies, in a simulation",
     "paces": "fast trainers beside a slow one",
     "memory": "the shuffle buffer's peak",
+    "memory_plan": "servers' peak memory beside their plans, under a limit",
     "tokenizing": "tokens a second from text",
     "mixing": "mixing a whole local source, at 400 MB and 4 GB",
     "shards": "two shards on Ray, with no network but loopback",

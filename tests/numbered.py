@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from activation_client.core.layout import LABELS, RowLayout, to_bits
+from activation_server.host_memory import Budget
 from activation_server.rpc import methods
 from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
@@ -72,6 +74,7 @@ class Numbered:
     max_passes: int = 2
     min_trainers: int = 1
     stall_timeout: float = 600.0
+    spare_bytes: float = math.inf
     port: int = 0
     data_port: int | None = None
 
@@ -150,7 +153,7 @@ class Numbered:
             sys.exit("a library gave up")
         window_bytes = self.window_rows * (self.description.layout.row_bytes + LABELS.itemsize)
         policy = Policy(window_bytes, self.min_trainers, self.stall_timeout, 2 * self.window_rows)
-        return Served(self, policy, PassLimit(self.max_passes, self.max_passes))
+        return Served(self, policy, PassLimit(self.max_passes, self.max_passes), Budget({}, self.spare_bytes))
 
     def _is_shut(self, place):
         return self.gate is not None and self.gate_at == place and not self.gate.exists()

@@ -1,8 +1,11 @@
 """How much host memory this process may use, within the limits of its container or Slurm job."""
 
 import contextlib
+import ctypes
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -11,14 +14,49 @@ import psutil
 _V2 = ("", "memory.max", ("anon", "shmem"))
 _V1 = ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem"))
 
+# What comes and goes with callers.
+TRAINERS, RINGS, QUERIES = "trainers' batches", "rings", "queries"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The host's memory plan, and what it leaves. Whatever outgrows its part of the plan must fit in `spare`.
+
+    The methods are told the bytes that are `in_use`, under the plan's own names.
+    """
+
+    plan: Mapping[str, int] = field(default_factory=dict)
+    spare: float = math.inf
+
+    def room(self, name: str, in_use: Mapping[str, int]) -> float:
+        """How many more bytes that part may take."""
+        return self.spare - self._excess(in_use) + max(0, self.plan.get(name, 0) - in_use.get(name, 0))
+
+    def total(self, in_use: Mapping[str, int]) -> int:
+        """The most that the process may take, until more is granted."""
+        return sum(self.plan.values()) + self._excess(in_use)
+
+    def _excess(self, in_use: Mapping[str, int]) -> int:
+        return sum(max(0, size - self.plan.get(name, 0)) for name, size in in_use.items())
+
+
+def own_bytes() -> int:
+    """What this process holds, once it has handed back what it has freed."""
+    with contextlib.suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
 
 def usable_bytes(root: Path = Path("/")) -> int:
-    """What the machine has free, or the lowest limit if that is less."""
-    return min([psutil.virtual_memory().available, *(limit for limit, _ in _limits(root))])
+    """The most that this process may hold in all: what it has, and what is free within every limit."""
+    own = psutil.Process().memory_info().rss
+    return min(
+        [own + psutil.virtual_memory().available, *(limit - max(0, used - own) for limit, used in _limits(root))]
+    )
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """The same, less what is already in use under each limit."""
+    """What is free on the machine and within every limit."""
     return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _limits(root))])
 
 

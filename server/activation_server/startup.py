@@ -6,24 +6,35 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pydantic import ByteSize
+
 from activation_client.core.recording_format import Manifest
 from activation_server.config import Config
 from activation_server.queries.prompter import Prompter
 from activation_server.recording.destination import Destination
 from activation_server.recording.live_recording import LiveRecording
-from activation_server.recording.recorder import estimate_epoch_rows, with_recorded_factors
+from activation_server.recording.recorder import estimate_epoch_rows, stored_bytes, with_recorded_factors
 from activation_server.recording.replay import FILES_HELD, ReplayStream
-from activation_server.recording.writer import Writer
+from activation_server.recording.writer import DEFAULT_FILE_BYTES, Writer
 from activation_server.relay.stream import RemoteStream
 from activation_server.relay.upstream import Upstream
 from activation_server.rpc.requests import MAX_TRAINERS
 from activation_server.rpc.service import Served
-from activation_server.sharing.harvest_loop import PassLimit, pass_limit
+from activation_server.sharing.harvest_loop import pass_limit
 from activation_server.sharing.passes import Policy
 from activation_server.stream.interface import Report, Stream
 from activation_server.stream.live import LiveStream
 from activation_server.stream.live_setup import Agree, set_up_live
-from activation_server.stream.memory_plan import host_pass_bytes, window_bytes
+from activation_server.stream.memory_plan import (
+    Needs,
+    check_host,
+    further_pass_bytes,
+    plan_host,
+    process_needs,
+    sharing_needs,
+    window_bytes,
+    with_slack,
+)
 from activation_server.stream.one_shard import OneShard
 from activation_server.worker import Worker
 
@@ -36,39 +47,50 @@ DISK_WINDOW_BYTES = 256 << 20
 """The default where rows come from a recording or go to one, since a window then saves no harvest."""
 RELAY_WINDOW_BYTES = 1 << 30
 _MOST_LIVE_PASSES = 16
+_FILES_READ = 3  # Beside a window: the rest of its oldest file and of its newest, and the next.
+_FILES_WRITTEN = 4  # The rows of two, one as bytes, and a store's copy of those.
 
 
 def open_live(config: Config, report: Report) -> Served:
-    live = set_up_live(config, report)
-    return _served_live(live.config, live, Prompter(live))
+    live = set_up_live(config, report, later_needs=partial(_sharing_needs, config))
+    return _served_live(live, live, Prompter(live))
 
 
 def open_shard(
     config: Config, report: Report, shard: int, agree: Agree, is_recorded: bool
 ) -> tuple[Served, LiveStream]:
     """If it `is_recorded`, the recorder is its only trainer."""
-    live = set_up_live(config, report, 1 if is_recorded else None, shard, agree)
-    stream, prompter = OneShard(live, shard, config.shards), Prompter(live, shard)
-    if not is_recorded:
-        return _served_live(live.config, stream, prompter), live
-    policy = _policy(config, stream)
-    policy = replace(policy, min_trainers=1, window_bytes=min(policy.window_bytes, DISK_WINDOW_BYTES))
-    return Served(stream, policy, PassLimit(1, 1), prompter), live
+    if is_recorded:
+        size = ByteSize(min(config.window_bytes or DISK_WINDOW_BYTES, DISK_WINDOW_BYTES))
+        config = config.model_copy(update={"min_trainers": 1, "max_passes": 1, "window_bytes": size})
+    live = set_up_live(config, report, None, shard, agree, partial(_sharing_needs, config))
+    return _served_live(live, OneShard(live, shard, config.shards), Prompter(live, shard)), live
 
 
 def open_replay(url: str, config: Config, report: Report) -> Served:
     report("opening the recording")
     stream = ReplayStream(url, config.epochs, _given_batch_size(config))
+    train, validation = stream.manifest.train, stream.manifest.validation
     log.info("Replaying %s rows from %r, with epochs = %s", f"{stream.manifest.rows:,}", url, config.epochs)
-    return _served_from_disk(config, stream, stream.manifest.train[0].rows)
+    needs = process_needs() | {"validation split": sum(file.bytes for file in validation)}
+    files = _FILES_READ if config.epochs == 1 else FILES_HELD + 1
+    held_bytes = min(files, len(train) + 1) * max(file.bytes for file in train)
+    return _served_from_disk(config, stream, needs, train[0].rows, held_bytes)
 
 
 def open_relay(upstream: Upstream, config: Config, report: Report) -> Served:
     stream = RemoteStream(upstream, _given_batch_size(config))
     policy, row_bytes = _policy(config, stream), stream.description.layout.row_bytes
     policy = replace(policy, reach_rows=policy.window_bytes // row_bytes, reads_link=True)
-    limit = pass_limit(config, policy.window_bytes + stream.prefetched_bytes, _MOST_LIVE_PASSES)
-    return Served(stream, policy, limit, upstream=upstream)
+    needs = _remote_needs(stream, config.planned_passes)
+    return replace(
+        _served(config, stream, policy, needs, stream.prefetched_bytes, _MOST_LIVE_PASSES), upstream=upstream
+    )
+
+
+def _remote_needs(stream: RemoteStream, passes: int) -> Needs:
+    validation = stream.description.config.get("validation_rows", 0) * stream.description.layout.row_bytes
+    return process_needs() | {"validation split": validation, "prefetched batches": passes * stream.prefetched_bytes}
 
 
 def _given_batch_size(config: Config) -> int | None:
@@ -83,6 +105,8 @@ class Recorder:
     stream: Stream
     destination: Destination
     writer: Writer
+    needs: Needs
+    """The host memory of the process, the harvest and the writer."""
     epoch_rows: Callable[[], int]
     prompter: Callable[[], Prompter | None]
     upstream: Upstream | None = None
@@ -93,7 +117,8 @@ class Recorder:
         )
         models = Worker("models")
         stream = LiveRecording(self.stream, self.writer, models.submit)
-        served = _served_from_disk(self.config, stream, self.writer.rows_per_file)
+        held_bytes = _FILES_READ * stored_bytes(stream, self.writer.rows_per_file)
+        served = _served_from_disk(self.config, stream, self.needs, self.writer.rows_per_file, held_bytes)
         return replace(served, prompter=self.prompter(), models_worker=models, upstream=self.upstream)
 
 
@@ -107,26 +132,47 @@ def open_recorder(
 ) -> Recorder:
     """`found` is what `destination.claim()` returned."""
     config = with_recorded_factors(config, found)
+    file_bytes = max_file_bytes or (found.max_file_bytes if found else DEFAULT_FILE_BYTES)
+    writing = {"files being written": _FILES_WRITTEN * file_bytes}
     if config.shards == 1:
-        live = set_up_live(config, report, buffers=1)
-        writer = Writer(destination, found, live, max_file_bytes)
-        return Recorder(config, live, destination, writer, partial(estimate_epoch_rows, live), partial(Prompter, live))
+        live = set_up_live(config, report, buffers=1, later_needs=lambda row_bytes: writing)
+        writer, needs = Writer(destination, found, live, max_file_bytes), live.host_needs | writing
+        epoch_rows = partial(estimate_epoch_rows, live)
+        return Recorder(config, live, destination, writer, needs, epoch_rows, partial(Prompter, live))
     shards = start_shards(config, report)
     remote = RemoteStream(shards)
+    check_host(needs := _remote_needs(remote, 1) | writing)
     writer = Writer(destination, found, remote, max_file_bytes)
-    return Recorder(config, remote, destination, writer, shards.epoch_rows, lambda: None, shards)
+    return Recorder(config, remote, destination, writer, needs, shards.epoch_rows, lambda: None, shards)
 
 
-def _served_live(config: Config, stream: Stream, prompter: Prompter | None) -> Served:
-    size = host_pass_bytes(config, stream.description.layout.row_bytes)
-    return Served(stream, _policy(config, stream), pass_limit(config, size, _MOST_LIVE_PASSES, config.shards), prompter)
+def _served_live(live: LiveStream, stream: Stream, prompter: Prompter) -> Served:
+    config = live.config
+    size = further_pass_bytes(config, stream.description.layout.row_bytes, live.harvester.plan.device)
+    served = _served(config, stream, _policy(config, stream), live.host_needs, size, _MOST_LIVE_PASSES, config.shards)
+    return replace(served, prompter=prompter)
 
 
-def _served_from_disk(config: Config, stream: Stream, rows_per_file: int) -> Served:
+def _served_from_disk(config: Config, stream: Stream, needs: Needs, rows_per_file: int, held_bytes: int) -> Served:
+    """Each pass has `held_bytes` of files beside its window."""
     policy = replace(_policy(config, stream), reach_rows=rows_per_file, reads_recording=True)
-    held_rows = FILES_HELD * rows_per_file
-    size = policy.window_bytes + held_rows * stream.description.layout.row_bytes
-    return Served(stream, policy, pass_limit(config, size, MAX_TRAINERS))
+    needs = needs | {"files being read": config.planned_passes * held_bytes}
+    return _served(config, stream, policy, needs, held_bytes, MAX_TRAINERS)
+
+
+def _served(
+    config: Config, stream: Stream, policy: Policy, needs: Needs, pass_bytes: int, most_passes: int, servers: int = 1
+) -> Served:
+    """Completes the memory plan. `needs` lacks the windows, as does `pass_bytes`, which each further pass takes."""
+    description = stream.description
+    batch_bytes = description.batch_size * description.layout.row_bytes
+    memory = plan_host(needs | sharing_needs(config.planned_passes, policy.window_bytes, batch_bytes), servers)
+    limit = pass_limit(config, pass_bytes + with_slack(policy.window_bytes), most_passes, memory.spare)
+    return Served(stream, policy, limit, replace(memory, spare=memory.spare - limit.further_bytes(limit.most)))
+
+
+def _sharing_needs(config: Config, row_bytes: int) -> Needs:
+    return sharing_needs(config.planned_passes, window_bytes(config, row_bytes), config.batch_size * row_bytes)
 
 
 def _policy(config: Config, stream: Stream) -> Policy:

@@ -159,7 +159,7 @@ def test_batches_and_rings_have_one_allowance_for_all_trainers(numbered):
 
     assert too_large.code() == INVALID and f"limit is {2 << 30}" in too_large.details()
     assert too_many.code() == EXHAUSTED and f"limit is {4 << 30}" in too_many.details()
-    assert sum(rings) <= 1 and "the allowance for rings is used up" in server.stderr
+    assert sum(rings) <= 1 and "the memory for rings is used up" in server.stderr
 
 
 def test_a_call_replaces_the_one_with_its_client_id_and_gets_its_memory(numbered):

@@ -8,6 +8,7 @@ from activation_server.buffer.slots import BufferPool
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
 from activation_server.sharing.harvest_loop import pass_limit
+from activation_server.startup import open_live
 from tests.streams import stream_of
 
 MIB = 1 << 20
@@ -40,13 +41,40 @@ def test_a_cgroups_limit_counts(tmp_path, groups, files):
     assert (host_memory.usable_bytes(tmp_path), host_memory.free_bytes(tmp_path)) == (64 * MIB, 63 * MIB)
 
 
-@pytest.mark.parametrize("job", [{"MEM_PER_NODE": "6"}, {"MEM_PER_CPU": "2", "CPUS_ON_NODE": "3"}])
-def test_a_config_that_does_not_fit_its_slurm_job_is_refused(settings, monkeypatch, job):
+def limit_to(monkeypatch, more_mebibytes):
+    """A Slurm job with that much room beside what this process has."""
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(host_memory.own_bytes() // MIB + more_mebibytes))
+
+
+@pytest.mark.parametrize("job", [{"MEM_PER_NODE": "60"}, {"MEM_PER_CPU": "20", "CPUS_ON_NODE": "3"}])
+def test_a_slurm_job_that_is_too_small_for_the_process_itself_is_refused(settings, monkeypatch, job):
     for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
 
-    with pytest.raises(InputError, match=r"only 6(\.0)? MiB is free\. Lower .*window_bytes"):
-        stream_of(settings, window_bytes="4MiB")
+    with pytest.raises(InputError, match=r"the process itself .* only 60(\.0)? MiB is free\. No smaller buffer"):
+        stream_of(settings)
+
+
+def test_windows_must_fit_beside_the_process_and_are_refused_before_the_weights_are_read(settings, monkeypatch):
+    stream_of(settings)  # For its imports.
+    limit_to(monkeypatch, 400)
+    activities = []
+
+    with pytest.raises(InputError, match="Lower window_bytes"):
+        open_live(validate(settings | {"window_bytes": "200MiB"}), activities.append)
+    served = open_live(validate(settings | {"window_bytes": "100MiB"}), lambda activity: None)
+
+    assert activities == ["checking the models"]
+    assert served.pass_limit.most == 2 and 0 < served.memory.spare < 200 * MIB
+
+
+def test_what_outgrows_its_part_of_the_plan_shares_the_spare_memory():
+    budget = host_memory.Budget({"weights": 100, "queries": 10}, spare=20)
+
+    assert [budget.room(name, {}) for name in ("queries", "rings")] == [30, 20]
+    assert [budget.room(name, {"queries": 4, "rings": 20}) for name in ("queries", "rings")] == [6, 0]
+    assert [budget.room(name, {"queries": 15, "rings": 5}) for name in ("queries", "rings")] == [10, 10]
+    assert [budget.total(in_use) for in_use in ({"queries": 4}, {"queries": 15, "rings": 5})] == [110, 120]
 
 
 @pytest.mark.parametrize("key", ["model_batch_size", "buffer_mult", "validation_rows"])
@@ -57,7 +85,7 @@ def test_the_refusal_names_the_key_that_is_too_large(settings, key):
 
 def test_further_passes_take_half_of_the_memory_that_is_left_and_only_while_it_is_there(settings, monkeypatch):
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 100)
-    limit, given = (pass_limit(validate(settings | keys), 10, ceiling=16) for keys in ({}, {"max_passes": 3}))
+    limit, given = (pass_limit(validate(settings | keys), 10, 16, spare_bytes=80) for keys in ({}, {"max_passes": 3}))
     assert (limit.now(2), given.now(2)) == (6, 3)
 
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 5)

@@ -62,7 +62,7 @@ class SequenceRunner:
         layout, description = self._layout.select(sites), self._live.description
         means = self._layout.split(torch.from_numpy(description.mean) / self._layout.spread(description.factors))
         ablations = [means[site] * with_mean for site in sites]
-        splices, rest = [], np.frombuffer(upload, np.uint8)
+        given, rest = [], np.frombuffer(upload, np.uint8)
         for id in ids:
             try:
                 sequence = self._find(id)
@@ -72,15 +72,18 @@ class SequenceRunner:
             size = 4 * layout.width * int(served.sum())
             if len(served) < len(sequence.ids) or len(rest) < size or (served & ~sequence.keep).any():
                 raise InputError(f"The upload does not fit sequence {id}.")
-            values, rest = torch.from_numpy(rest[:size].copy().view("<f4").reshape(-1, layout.width)), rest[size:]
-            if not values.isfinite().all():
+            values, rest = rest[:size].view("<f4").reshape(-1, layout.width), rest[size:]
+            if not np.isfinite(values).all():
                 raise InputError(f"The reconstruction of sequence {id} has NaN or infinity.")
-            splices.append(Splice(sequence.ids, served, layout.split(values)))
+            given.append((sequence.ids, served, values))
         if len(rest):
             raise InputError("The upload is longer than its sequences.")
         at_once = max(1, _SCORED_TOKENS_AT_ONCE // self._config.seq_len)
-        for first in range(0, len(splices), at_once):
-            part = splices[first : first + at_once]
+        for first in range(0, len(given), at_once):
+            part = [  # Copied only now, and only because the upload does not align them.
+                Splice(tokens, served, layout.split(torch.from_numpy(values.copy())))
+                for tokens, served, values in given[first : first + at_once]
+            ]
             yield from score(self._live.harvester, part, sites, ablations, self._config.center, self._ablated, run)
 
     def _check_sites(self, sites: list[int]) -> None:

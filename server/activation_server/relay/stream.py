@@ -21,6 +21,7 @@ from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, UpstreamError
 from activation_server.relay.upstream import Upstream
 from activation_server.rpc.messages import description_of, position_message
+from activation_server.rpc.session import prefetch_of
 from activation_server.stream.interface import Overview, Step, Trace
 from activation_server.stream.rows import BEGINNING, Position, PositionError, Rows
 from activation_server.transport.refusal import Refusal
@@ -29,7 +30,6 @@ _COUNT_EVERY_SECONDS = 2.0
 _LONGEST_STEP_SECONDS = 1.0
 _SHORT_WAIT_SECONDS = 1.0
 _STATUS_SECONDS = 1.0
-_PREFETCHED_BATCHES = 8  # The most that a server suggests.
 
 
 class RemoteStream:
@@ -55,8 +55,9 @@ class RemoteStream:
 
     @property
     def prefetched_bytes(self) -> int:
-        """The most that one `read` holds."""
-        return _PREFETCHED_BATCHES * self.description.batch_size * self.description.layout.row_bytes
+        """The most that one `read` holds: a queue of batches, a ring for each shard, and two batches in between."""
+        size = self.description.batch_size * self.description.layout.row_bytes
+        return size * (prefetch_of(size) * (1 + self.description.config.get("shards", 1)) + 2)
 
     def check(self, start: Position) -> None:
         self._upstream.check_start(start)

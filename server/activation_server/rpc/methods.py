@@ -14,16 +14,19 @@ import grpc
 from activation_client.core import wire
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError, printable
+from activation_server.host_memory import QUERIES, Budget
 from activation_server.rpc.requests import MAX_QUERY_BYTES, MAX_TRAINERS, SUBSCRIBE_SECONDS, Query, parse
 from activation_server.stream.rows import PositionError
 from activation_server.transport.refusal import Refusal, refusing
+from activation_server.units import format_bytes
 
 log = logging.getLogger(__name__)
 
 Responses = AsyncGenerator[Any, None]
 """Any number with `waiting` set, and then the answer. If they end with no answer, the caller asks again."""
 
-_MOST_UPLOADED_BYTES = 4 * MAX_QUERY_BYTES  # Of all evaluations together.
+_MOST_QUERIES_BYTES = 4 * MAX_QUERY_BYTES  # Of all together.
+_UPLOAD_COPY_BYTES = 64 << 20  # It is copied a few sequences at a time.
 _MAX_DETAILS_BYTES = 2000  # Percent-encoding can triple it, and gRPC drops trailers past 8 KiB.
 
 
@@ -41,8 +44,9 @@ class Service(ABC):
         self.has_had_callers = False
         self._failure: str | None = None
         self._calls: set[asyncio.Task[Any]] = set()
-        self._uploads: dict[object, int] = {}
-        """The bytes that each evaluation holds."""
+        self.memory = Budget()
+        self._queries: dict[object, int] = {}
+        """The bytes that each query may hold."""
         self._streams: dict[object, asyncio.Task[Any]] = {}
         """The calls that count towards `MAX_TRAINERS`, by `client_id` or else by themselves."""
 
@@ -59,6 +63,14 @@ class Service(ABC):
 
     @abstractmethod
     async def stream(self, request: pb.Subscribe, context: Any) -> None: ...
+
+    def memory_in_use(self) -> dict[str, int]:
+        """What callers hold, under the names of `self.memory`."""
+        return {QUERIES: sum(self._queries.values())}
+
+    def answer_bytes(self, query: Query) -> int:
+        """The most host memory that answering takes, if that may be much."""
+        return 0
 
     def fail(self, message: str) -> None:
         """Every call, open or to come, ends with this."""
@@ -115,7 +127,11 @@ class Service(ABC):
     async def _send_answer(self, method: str, may_send_many: bool, context: Any) -> None:
         query = Query(method, await _read(context, getattr(pb, f"{method}Request")))
         try:
-            if method == "Evaluate" and (waiting := await self._receive_upload(query, context)):
+            if method == "Evaluate":
+                waiting = await self._receive_upload(query, context)
+            else:
+                waiting = self._reserve(size) if (size := self.answer_bytes(query)) else None
+            if waiting:
                 await context.write(query.response(waiting=waiting).SerializeToString())
             elif may_send_many:
                 async with contextlib.aclosing(self.answer(query)) as responses:
@@ -124,21 +140,35 @@ class Service(ABC):
             else:
                 await context.write((await last_of(self.answer(query))).SerializeToString())
         finally:
-            self._uploads.pop(_this_task(), None)
+            self._queries.pop(_this_task(), None)
 
     async def _receive_upload(self, query: Query, context: Any) -> pb.Waiting | None:
         """Fills `query.upload`, or says why the call must be made again."""
         query.upload.extend(query.request.upload)
         query.request.ClearField("upload")
         while True:
-            self._uploads[_this_task()] = len(query.upload)
             if len(query.upload) > MAX_QUERY_BYTES:
                 raise Refusal(f"The reconstruction is past the limit of {MAX_QUERY_BYTES:,} bytes. Lower batch_size.")
-            if len(self._uploads) > MAX_TRAINERS or sum(self._uploads.values()) > _MOST_UPLOADED_BYTES:
-                return pb.Waiting(reason="other evaluations have taken all the room for reconstructions", healthy=True)
+            if waiting := self._reserve(len(query.upload) + min(len(query.upload), _UPLOAD_COPY_BYTES)):
+                return waiting
             if (part := await context.read()) is grpc.aio.EOF:
                 return None
             query.upload.extend(parse(part, pb.EvaluateRequest).upload)
+
+    def _reserve(self, n_bytes: int) -> pb.Waiting | None:
+        """Sets what this query may hold, or says why it must be made again. Refuses one that no wait would help."""
+        self._queries[_this_task()] = 0
+        in_use = self.memory_in_use()
+        if n_bytes > (most := self.memory.room(QUERIES, in_use | {QUERIES: 0})):
+            raise Refusal(
+                f"The call needs more than the {format_bytes(int(most))} that the server's memory has room for. "
+                "Lower batch_size, or give the server more memory."
+            )
+        room = min(self.memory.room(QUERIES, in_use), _MOST_QUERIES_BYTES - in_use[QUERIES])
+        if n_bytes > room or len(self._queries) > MAX_TRAINERS:
+            return pb.Waiting(reason="other queries have taken all of the server's room for them", healthy=True)
+        self._queries[_this_task()] = n_bytes
+        return None
 
     async def _admit(self, context: Any) -> None:
         """A client that reconnects takes over from its earlier call, which may not yet be known to be dead."""

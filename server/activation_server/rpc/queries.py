@@ -18,7 +18,7 @@ from activation_server.queries.sequence_runner import RunOnModels
 from activation_server.rpc.methods import Responses
 from activation_server.rpc.requests import MAX_NAME_CHARACTERS, MAX_QUERY_BYTES, Query
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS
-from activation_server.stream.interface import Stream
+from activation_server.stream.interface import Description, Stream
 from activation_server.stream.memory_plan import out_of_memory_explained
 from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MAX_SEQUENCES = 1024
 MAX_PROMPTS = 256
+_TEMPLATE_TOKENS = 128
 PROMPT_ANSWER_BYTES = 64 << 20
 """An answer is larger only if it is for one prompt."""
 
@@ -189,6 +190,20 @@ class Answerer:
             result = self._models.submit(unless_cancelled).result()
         self._passes_done += 1
         return result
+
+
+def most_answer_bytes(query: Query, description: Description) -> int:
+    """An answer is held as a message, in protobuf's buffer, as bytes and by gRPC. One past its limit is refused."""
+    request, seq_len, row_bytes = query.request, description.config.get("seq_len", 0), description.layout.row_bytes
+    if query.method == "GetSequences":
+        sites = [site for site in set(request.sites) if site < len(description.sites)]
+        size = len(request.sequences) * seq_len * description.layout.select(sites).row_bytes
+    elif query.method == "GetActivations":
+        tokens = sum(min(seq_len, prompt.ByteSize() + _TEMPLATE_TOKENS) for prompt in request.prompts)
+        size = min(2 * row_bytes * tokens, max(PROMPT_ANSWER_BYTES, 2 * row_bytes * seq_len))
+    else:
+        return 0
+    return 4 * size if size <= MAX_QUERY_BYTES else 0
 
 
 def _check_size(size: int, remedy: str) -> None:

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from activation_client.v1 import activations_pb2 as pb
+from activation_server.host_memory import RINGS, TRAINERS, Budget
 from activation_server.queries.prompter import Prompter
 from activation_server.rpc.messages import info_of
 from activation_server.rpc.methods import NoRoom, Responses, Service
-from activation_server.rpc.queries import Answerer, Job
+from activation_server.rpc.queries import Answerer, Job, most_answer_bytes
 from activation_server.rpc.requests import (
     Query,
     Subscription,
@@ -29,9 +30,11 @@ from activation_server.sharing.passes import Cursor, Policy
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS, Trainer
 from activation_server.storage import outages
 from activation_server.stream.interface import Report, Stream
+from activation_server.stream.memory_plan import trainer_bytes
 from activation_server.stream.rows import BEGINNING
 from activation_server.transport.data_port import DataPort
 from activation_server.transport.refusal import Refusal
+from activation_server.units import format_bytes
 from activation_server.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -53,6 +56,7 @@ class Served:
     stream: Stream
     policy: Policy
     pass_limit: PassLimit
+    memory: Budget = field(default_factory=Budget)
     prompter: Prompter | None = None
     models_worker: Worker | None = None
     """The thread that runs the models, if that is not the one that reads `stream`."""
@@ -81,7 +85,7 @@ class StreamService(Service):
     async def run(self, announce: Callable[[], Awaitable[None]]) -> None:
         worker = Worker("harvest")
         served = await worker.run(self._opener, lambda activity: setattr(self, "_activity", activity))
-        self._activity = "harvesting the validation split"
+        self._activity, self.memory = "harvesting the validation split", served.memory
         loop = HarvestLoop(served.stream, served.policy, served.pass_limit, worker)
         await loop.harvest_validation()
         epochs = (await worker.run(served.stream.overview)).epochs
@@ -98,7 +102,23 @@ class StreamService(Service):
         if self._loop is None or self._answerer is None:
             return pb.GetStatusResponse(state=outages.current() or self._activity, bottleneck="none")
         overview = await asyncio.to_thread(self._loop.stream.overview)
-        return status_of(self._loop, overview, self._attendance, self._answerer.evaluations)
+        status = status_of(self._loop, overview, self._attendance, self._answerer.evaluations)
+        if self.memory.plan:
+            further = self._loop.pass_limit.further_bytes(len(self._loop.schedule.passes))
+            status.memory_bytes["host plan"] = self.memory.total(self.memory_in_use()) + further
+        return status
+
+    def memory_in_use(self) -> dict[str, int]:
+        """A batch keeps its rows alive with every site, however few were asked for."""
+        sessions = self._attendance.sessions
+        row_bytes = self._loop.stream.description.layout.row_bytes if self._loop else 0
+        return super().memory_in_use() | {
+            TRAINERS: sum(trainer_bytes(session.subscription.batch_size * row_bytes) for session in sessions),
+            RINGS: sum(session.carrier_bytes for session in sessions),
+        }
+
+    def answer_bytes(self, query: Query) -> int:
+        return most_answer_bytes(query, self._loop.stream.description) if self._loop else 0
 
     async def answer(self, query: Query) -> Responses:
         if self._loop is None or self._answerer is None:
@@ -155,18 +175,24 @@ class StreamService(Service):
     def _starting(self) -> pb.Waiting:
         return pb.Waiting(reason=f"the server is starting: {outages.current() or self._activity}", healthy=True)
 
-    def _check_memory(self, subscription: Subscription, loop: HarvestLoop) -> int:
+    def _check_memory(self, subscription: Subscription, loop: HarvestLoop) -> float:
         """Returns the bytes that are left for its ring."""
         description = loop.stream.description
         allowance = allowance_bytes(description)
-        # A batch keeps its rows' runs alive, with every site, however few were asked for.
         rows = subscription.batch_size + sum(session.subscription.batch_size for session in self._attendance.sessions)
         if (needed := rows * description.layout.row_bytes) > allowance:
             raise NoRoom(
                 f"One batch for each trainer would take {needed} bytes, and the limit is {allowance}. "
                 "Ask for a smaller batch_size."
             )
-        return allowance - sum(session.carrier_bytes for session in self._attendance.sessions)
+        in_use, own = self.memory_in_use(), trainer_bytes(subscription.batch_size * description.layout.row_bytes)
+        if own > (room := self.memory.room(TRAINERS, in_use)):
+            raise NoRoom(
+                f"This trainer's batches would take {format_bytes(own)} of the server's memory, and its limit leaves "
+                f"{format_bytes(int(room))}. Ask for a smaller batch_size, or give the server more memory."
+            )
+        in_use[TRAINERS] += own
+        return min(allowance - in_use[RINGS], self.memory.room(RINGS, in_use))
 
 
 def _trainer_for(wanted: Subscription, loop: HarvestLoop) -> Trainer:

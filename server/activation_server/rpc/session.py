@@ -33,6 +33,11 @@ _PREFETCH_BYTES = 128 << 20
 _ids = itertools.count(1)
 
 
+def prefetch_of(batch_bytes: int) -> int:
+    """How many batches a trainer is told to ask for ahead, and its ring holds."""
+    return min(8, max(2, _PREFETCH_BYTES // batch_bytes))
+
+
 class Session(ABC):
     """Payloads go as chunks, unless the trainer takes up the offer of another carrier before it first asks for rows."""
 
@@ -49,7 +54,7 @@ class Session(ABC):
         self.carrier: Carrier = Chunks()
         self._context, self._info, self._layout = context, info, RowLayout.of(info)
         self._server_rows = server_rows
-        self._prefetch = min(8, max(2, _PREFETCH_BYTES // subscription.batch_bytes))
+        self._prefetch = prefetch_of(subscription.batch_bytes)
         self._ring: Ring | None = None
         self._direct: Direct | None = None
         """These two are set while they are on offer."""
@@ -75,7 +80,7 @@ class Session(ABC):
     def carrier_bytes(self) -> int:
         return (self._ring or self.carrier).n_bytes
 
-    async def run(self, ring_room: int, data_port: DataPort | None) -> None:
+    async def run(self, ring_room: float, data_port: DataPort | None) -> None:
         if self.subscription.wants_direct and data_port:
             self._direct = Direct(data_port)
         if self.subscription.wants_ring and HAS_RINGS:
@@ -87,9 +92,9 @@ class Session(ABC):
             self.carrier.close()
             self._close_offers()
 
-    def _offer_ring(self, room: int) -> None:
+    def _offer_ring(self, room: float) -> None:
         if self._prefetch * self.subscription.batch_bytes > room:
-            self._log_no_ring(logging.WARNING, "the allowance for rings is used up. A smaller batch_size may fit")
+            self._log_no_ring(logging.WARNING, "the memory for rings is used up. A smaller batch_size may fit")
             return
         try:
             self._ring = Ring(self._prefetch, self.subscription.batch_bytes)

@@ -36,6 +36,9 @@ class PassLimit:
     pass_bytes: int = 1
     """The host memory that each pass beyond the planned ones takes."""
 
+    def further_bytes(self, passes: int) -> int:
+        return max(0, passes - self.planned) * self.pass_bytes
+
     def now(self, open_passes: int) -> int:
         """The limit at this moment. Other programs may have taken the memory that was free at the start."""
         if self.most == self.planned:
@@ -43,12 +46,12 @@ class PassLimit:
         return min(self.most, max(self.planned, open_passes + host_memory.free_bytes() // (2 * self.pass_bytes)))
 
 
-def pass_limit(config: Config, pass_bytes: int, ceiling: int, servers_on_host: int = 1) -> PassLimit:
-    """The limit for a config. Further passes may take half of the host memory that the planned ones leave."""
+def pass_limit(config: Config, pass_bytes: int, ceiling: int, spare_bytes: float) -> PassLimit:
+    """The limit for a config. Further passes may take half of the host memory that the plan leaves."""
     planned = config.planned_passes
     if config.max_passes != "auto":
         return PassLimit(planned, planned)
-    further = max(0, host_memory.free_bytes() // servers_on_host // pass_bytes - planned) // 2
+    further = int(spare_bytes // 2 // pass_bytes)
     most = min(ceiling, planned + further)
     size = format_bytes(pass_bytes)
     log.info(
@@ -85,7 +88,7 @@ class HarvestLoop:
         self.is_stepping = False
         self.refusals: dict[Cursor, Exception] = {}
         self._worker = worker
-        self._pass_limit = limit
+        self.pass_limit = limit
         self._limit_checked_at = -math.inf
         self._detached: set[Cursor] = set()
         self._harvests: dict[Pass, _Harvest] = {}
@@ -115,7 +118,7 @@ class HarvestLoop:
             self._wanted.clear()
             if (now := time.monotonic()) - self._limit_checked_at >= _MEMORY_CHECK_SECONDS:
                 self._limit_checked_at = now
-                self.schedule.max_passes = self._pass_limit.now(len(self.schedule.passes))
+                self.schedule.max_passes = self.pass_limit.now(len(self.schedule.passes))
             pass_ = self.schedule.next_to_harvest(now)
             self._log_detached()
             # Buffers are freed before another is made, so that there are never more than max_passes.

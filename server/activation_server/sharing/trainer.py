@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from activation_client.core.reminder import Reminder
 from activation_server.sharing.harvest_loop import HarvestLoop
@@ -105,7 +105,7 @@ class Trainer:
         cursor = self.cursor
         start, skipped_before, said_at = self.place(), cursor.skipped_rows, time.monotonic()
         runs: list[Rows] = []
-        taken = 0
+        taken = copied = 0
         while taken < global_batch:
             found = self._read(global_batch - taken)
             if found is Wait.END:
@@ -114,10 +114,12 @@ class Trainer:
                 self.rows_left_out = taken + cursor.skipped_rows - skipped_before
                 return None
             if isinstance(found, Wait):
+                if found is Wait.FREE_PASS or self.waiting:  # The window may be gone, and views would keep its memory.
+                    runs[copied:] = [replace(rows, values=rows.values.copy()) for rows in runs[copied:]]
+                    copied = len(runs)
                 said_at = await self._wait(found, said_at, say_waiting)
                 continue
-            if part := found[max(own.start - taken, 0) : max(own.stop - taken, 0)]:
-                runs.append(part)
+            runs += filter(None, [found[max(own.start - taken, 0) : max(own.stop - taken, 0)]])
             taken += len(found)
         return RankSlice(start, cursor.position, runs, cursor.skipped_rows - skipped_before)
 

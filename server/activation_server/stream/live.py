@@ -24,7 +24,7 @@ from activation_server.randomness import derive_key, permutation
 from activation_server.stream.dealing import Dealing, ForwardBatch
 from activation_server.stream.dropped_rows import DroppedRows
 from activation_server.stream.interface import Description, Overview, Step, Trace
-from activation_server.stream.memory_plan import out_of_memory_explained
+from activation_server.stream.memory_plan import Needs, out_of_memory_explained
 from activation_server.stream.rows import Position, Rows, check_not_reshuffled
 from activation_server.tokens.corpus import Corpus
 from activation_server.tokens.packing import Group, kept_tokens
@@ -60,7 +60,10 @@ class LiveStream:
         scaler: Scaler,
         buffers: BufferPool,
         seed: int,
+        host_needs: Needs,
     ) -> None:
+        self.host_needs = host_needs
+        """The host memory of the process and the harvest, without what reads the stream."""
         self.description = description
         self.config = config
         self._corpus = corpus

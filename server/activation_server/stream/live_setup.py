@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from activation_server.buffer.deal import Geometry
 from activation_server.buffer.slots import BufferPool
@@ -25,7 +26,16 @@ from activation_server.storage.digests import digest_json
 from activation_server.stream.fingerprint import fingerprint_of
 from activation_server.stream.interface import Description, Report
 from activation_server.stream.live import LiveStream
-from activation_server.stream.memory_plan import check_memory, out_of_memory_explained
+from activation_server.stream.memory_plan import (
+    HOST,
+    PROCESS,
+    Needs,
+    check_gpus,
+    check_host,
+    harvest_needs,
+    out_of_memory_explained,
+    process_needs,
+)
 from activation_server.tokens.corpus import Corpus, open_corpus
 from activation_server.tokens.vocabulary import load_vocabulary
 
@@ -42,16 +52,23 @@ def set_up_live(
     buffers: int | None = None,
     shard: int = 0,
     agree: Agree = lambda estimate: estimate(),
+    later_needs: Callable[[int], Needs] = lambda row_bytes: {},
 ) -> LiveStream:
-    """`buffers` is by default one for each planned pass."""
+    """`buffers` is by default one for each planned pass.
+
+    `later_needs` is the host memory that the caller will add, so that too much is refused before any weights are read.
+    """
     report("checking the models")
     checkpoints = resolve_checkpoints(config)
     plan = plan_harvest(config, checkpoints)
     config = with_model_batch_size(config, plan)
     buffer_device = find_device("buffer_device", config.buffer_device or str(plan.device))
     buffers, geometry = buffers or config.planned_passes, Geometry(config.capacity, config.rows_per_sequence)
-    for line in check_memory(config, plan, buffer_device, buffers):
-        log.info("%s", line)
+    if plan.device.type == "cuda":  # Libraries that ask for the current device would make a CUDA context on GPU 0.
+        torch.cuda.set_device(plan.device)
+    needs = harvest_needs(config, plan, buffer_device, buffers)
+    check_gpus(needs)
+    check_host(process_needs() | needs[HOST] | later_needs(plan.layout.row_bytes))
     if geometry.span == 1:
         log.warning("The buffer holds no more than one sequence, so sequences are not mixed. Raise buffer_mult.")
 
@@ -66,6 +83,9 @@ def set_up_live(
     norm_rows = config.batch_size * config.norm_batches
     saved = config.state_dir / "factors" / f"{digest_json([corpus.cache_name, fingerprint])}-{norm_rows}.json"
     prepare_folder(saved)
+
+    needs, before = harvest_needs(config, plan, buffer_device, buffers), process_needs()  # With the tokenizer now.
+    check_host(before | needs[HOST] | later_needs(plan.layout.row_bytes))
 
     report("loading the weights")
     harvester = Harvester(config, plan)
@@ -96,7 +116,9 @@ def set_up_live(
     scaler = Scaler(plan.layout, factors, calibration.norm_limits, plan.device)
     # With one seed, the shards' pages would come in runs that hold the same positions in the same order.
     seed = derive_key(config.seed, "shard", shard) if shard else config.seed
-    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, pool, seed)
+    own = max(before[PROCESS], process_needs()[PROCESS] - needs[HOST].get("weights", 0))
+    host_needs = {PROCESS: own, **needs[HOST]}
+    return LiveStream(config, description, corpus, vocabulary, harvester, scaler, pool, seed, host_needs)
 
 
 def _massive_rows(config: Config, site: str, spread: float) -> str:
