@@ -96,7 +96,7 @@ class Soak:
         self.progress = {}
         """For each trainer: its rows, and when they last grew or it last had an excuse."""
         self.longest_wait = 0.0
-        self.processes, self.paused = [], {}
+        self.n_started, self.paused = 0, {}
         self.faults = collections.Counter()
         self.memory = collections.defaultdict(list)
 
@@ -125,11 +125,20 @@ class Soak:
 
     def close(self):
         self.hub.close()
-        for process in self.processes:
+        for process in self.running.values():
             process.kill()
 
+    def end(self, who):
+        """Lets go of its process too, or a long soak would run out of file descriptors."""
+        if process := self.running.pop(who, None):
+            self.paused.pop(process, None)
+            process.kill()
+            assert "Traceback" not in process.stderr, process.stderr
+
     def start(self, who):
-        stem = self.folder / f"process-{len(self.processes)}"
+        self.end(who)
+        self.n_started += 1
+        stem = self.folder / f"process-{self.n_started}"
         if isinstance(who, Trainer):
             process = Process(stem, who, target=Trainer.run)
         else:
@@ -140,7 +149,6 @@ class Soak:
             arguments = [self.hub.endpoint, self.folder / "cache", *command, *flags]
             process = Process(stem, arguments, target=run_reading_little_ahead)
             self.progress.clear()
-        self.processes.append(process)
         self.running[who] = process
         return process
 
@@ -157,11 +165,11 @@ class Soak:
     def look_after_the_processes(self):
         """Wakes those whose pause is over, restarts trainers that were told to die, and checks every wait."""
         for process in [process for process, wake_at in self.paused.items() if wake_at < time.monotonic()]:
-            process.signal(signal.SIGCONT)
+            with contextlib.suppress(ProcessLookupError):  # It was already dying when it was paused.
+                process.signal(signal.SIGCONT)
             del self.paused[process]
         for trainer in self.trainers:
             if (process := self.running[trainer]).exit_code == -signal.SIGKILL:
-                self.paused.pop(process, None)
                 process = self.start(trainer)
             assert not process.exit_code, f"{trainer.folder.name} ended by itself:\n{process.stderr}"
             feeders = ["server", *["relay"] * (trainer.address == self.address("relay"))]
@@ -204,13 +212,12 @@ class Soak:
 
     def restart(self, who, fault):
         process = self.running[who]
-        self.paused.pop(process, None)
         if fault.startswith("stop"):
             process.signal(signal.SIGCONT)
             self.wait_until(lambda: "listening" in process.stdout)
             process.signal(signal.SIGTERM)
             assert process.wait() == 0, process.stderr
-        process.kill()
+        self.end(who)
         if fault.endswith("state_dir"):
             shutil.rmtree(self.folder / "state", ignore_errors=True)  # The last life may not have made it yet.
         if fault.startswith("fail the hub"):
@@ -225,9 +232,8 @@ class Soak:
         self.wait_until(lambda: self.proxy.stall_at is None and self.proxy.cut_at is None)
         (self.folder / "over").touch()
         self.wait_until(lambda: all(self.running[trainer].exit_code == 0 for trainer in self.trainers))
-        for process in self.processes:
-            process.kill()
-            assert "Traceback" not in process.stderr, process.stderr
+        for who in list(self.running):
+            self.end(who)
 
     def compare(self):
         shutil.rmtree(self.folder / "state")
