@@ -41,6 +41,11 @@ class Transcoder(nn.Module):
             decoder.div_(factor)
 
 
+def is_output(hook: str) -> bool:
+    """A module path is that module's output, unless it ends in `:input`."""
+    return hook.endswith("mlp_out") if "hook_" in hook else not hook.endswith(":input")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("address", nargs="?", default="localhost:50051", metavar="HOST:PORT")
@@ -53,7 +58,7 @@ def main() -> None:
 
     with BufferClient(args.address) as buffer:
         info, n_blocks = buffer.info, len(buffer.info.sites) // 2
-        if [site.hook.endswith("mlp_out") for site in info.sites] != [False] * n_blocks + [True] * n_blocks:
+        if [is_output(site.hook) for site in info.sites] != [False] * n_blocks + [True] * n_blocks:
             parser.error("the server's sites must be each block's MLP input, and then each block's hook_mlp_out")
         torch.manual_seed(0)
         model = Transcoder(n_blocks, info.d_model, args.latents, args.k)

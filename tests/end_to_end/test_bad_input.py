@@ -18,9 +18,6 @@ from tests import tiny
 from tests.servers import write_config
 from tests.streams import stream_of
 
-LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8, "factor": 32.0}
-LONG_ROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-
 
 @pytest.fixture
 def weightless(settings, tmp_path):
@@ -94,7 +91,6 @@ def test_bad_tokens_are_named_before_weights_are_read(weightless, rows, message,
         ("config.json", {"is_causal": False}, "attends to later tokens"),
         ("config.json", {"quantization_config": {"quant_method": "new"}}, "quant_method 'new'"),
         ("adapter_config.json", {}, "also holds an adapter"),
-        ("config.json", {"rope_parameters": LONG_ROPE}, "seq_len 9 is past 8, where .* changes its position encoding"),
     ],
 )
 def test_a_folder_that_would_give_misleading_rows_is_refused(weightless, file, change, message):

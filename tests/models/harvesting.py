@@ -59,7 +59,7 @@ def assert_each_as_alone(harvester, alone, groups):
 
 
 def next_token_losses(harvester, site, ids, change=None):
-    states = harvester.final_states(site, ids[None], change)[0]
+    states = harvester.final_states(site, ids[None], [len(ids)], change)[0]
     return torch.nn.functional.cross_entropy(
         harvester.logits(site, states)[:-1], torch.as_tensor(ids[1:]), reduction="none"
     )

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -144,6 +145,17 @@ def test_with_longrope_neither_padding_nor_packing_changes_a_sequences_values(ho
         assert_each_as_alone(harvester, lambda ids: block_output(model, ids, 2), groups)
     harvester._has_one_shape, harvester._config = True, harvester._config.model_copy(update={"model_batch_size": 2})
     assert_close(harvester.sites([ids[:9]])[0][0, :9], block_output(model, ids[:9], 2), "padded as on a GPU")
+
+
+def test_with_longrope_a_short_sequence_is_evaluated_beside_a_long_one_as_it_is_alone(tmp_path):
+    model, (long, short) = current_model("Phi-4-mini", original_max_position_embeddings=32), random_ids(50, 20)
+    harvester = harvester_for([tiny.save_model(tmp_path, model)], HOOK, evaluation=True)
+    model.model.layers[2].register_forward_hook(lambda module, inputs, output: output / 2)
+
+    states = harvester.final_states(0, np.stack([long, np.resize(short, 50)]), [50, 20], lambda values: values / 2)
+
+    for row, ids in zip(states, (long, short), strict=True):
+        assert_close(row[: len(ids)], model.model(torch.as_tensor(ids)[None]).last_hidden_state[0])
 
 
 @pytest.mark.parametrize(

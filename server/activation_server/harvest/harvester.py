@@ -14,7 +14,7 @@ from activation_server.harvest.transfer import upload
 from activation_server.models.bridge import BridgeModel
 from activation_server.models.cpu_matmul import fast_matmul
 from activation_server.models.huggingface import CutModel
-from activation_server.models.running import Model, run_batch
+from activation_server.models.running import Model, final_states, run_batch
 from activation_server.models.taps import Change
 from activation_server.models.token_batch import Lengths, TokenBatch, padded
 from activation_server.models.weights import failure_explained
@@ -70,11 +70,10 @@ class Harvester:
         return isinstance(self._models[id(self._sites[site][0])], CutModel)
 
     @torch.no_grad()
-    def final_states(self, site: int, ids: np.ndarray, change: Change | None) -> torch.Tensor:
-        """What the head of the site's model gets, with the site's values changed."""
-        (checkpoint, hook), model = self._sites[site], self._whole(site)
-        with fast_matmul(model.device, model.dtype):
-            return model.final_states(checkpoint, hook, TokenBatch(ids, upload=upload), change)
+    def final_states(self, site: int, ids: np.ndarray, lengths: list[int], change: Change | None) -> torch.Tensor:
+        """What the head of the site's model gets, with the site's values changed. `ids` is padded on the right."""
+        batch = TokenBatch(ids, [[length] for length in lengths], upload=upload)
+        return final_states(self._whole(site), *self._sites[site], batch, change)
 
     @torch.no_grad()
     def logits(self, site: int, states: torch.Tensor) -> torch.Tensor:

@@ -80,7 +80,8 @@ def score(
 
     def final_states(site: int, values: torch.Tensor | None) -> torch.Tensor:
         change = None if values is None else partial(_put, values, torch.from_numpy(served), is_centred)
-        return run(lambda: harvester.final_states(site, ids, change)[torch.from_numpy(scored)])
+        lengths = [len(each.ids) for each in splices]
+        return run(lambda: harvester.final_states(site, ids, lengths, change)[torch.from_numpy(scored)])
 
     found, clean_by_model = [], {}
     for number, (site, ablation) in enumerate(zip(sites, ablations, strict=True)):

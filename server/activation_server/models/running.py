@@ -1,11 +1,13 @@
 """Runs a batch through one model so that every sequence gets the values that it would have alone."""
 
 import torch
+import torch.nn.functional as F
 
 from activation_server.models.bridge import BridgeModel
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.cpu_matmul import fast_matmul
 from activation_server.models.huggingface import CutModel
+from activation_server.models.taps import Change
 from activation_server.models.token_batch import TokenBatch, padded
 
 Model = CutModel | BridgeModel
@@ -23,6 +25,25 @@ def run_batch(model: Model, checkpoint: Checkpoint, batch: TokenBatch) -> list[t
             return model.run(checkpoint, batch)
         with model.uncompiled():
             return _run_apart(model, checkpoint, batch, switch)
+
+
+def final_states(
+    model: CutModel, checkpoint: Checkpoint, hook: str, batch: TokenBatch, change: Change | None
+) -> torch.Tensor:
+    """[rows, length, d_model]: what the head gets, with that hook's values changed. Each row has one sequence."""
+    switch = checkpoint.rope_switch or 0
+    short = [row for row, (length,) in enumerate(batch.lengths) if length <= switch < batch.length]
+
+    def change_the_start(values: torch.Tensor) -> torch.Tensor:
+        assert change is not None
+        return change(F.pad(values, (0, 0, 0, batch.length - switch)))[:, :switch]
+
+    with fast_matmul(model.device, model.dtype):
+        states = model.final_states(checkpoint, hook, batch, change)
+        if short:  # With LongRoPE, they got the long ones' position encoding.
+            start = TokenBatch(batch.ids[:, :switch].copy(), upload=batch.upload)
+            states[short, :switch] = model.final_states(checkpoint, hook, start, change and change_the_start)[short]
+    return states
 
 
 def _run_apart(model: Model, checkpoint: Checkpoint, batch: TokenBatch, switch: int) -> list[torch.Tensor]:
