@@ -229,3 +229,16 @@ def test_a_lock_that_is_held_at_the_start_costs_a_warning(tmp_path, caplog, monk
         assert "cannot be used just now" in caplog.text and was_computed(cache, prompt("hello"))
 
     assert [was_computed(cache, prompt("hello")) for _ in range(2)] == [True, False]
+
+
+def test_our_folders_are_closed_to_other_users_old_ones_too_and_another_tools_are_left(tmp_path):
+    was_computed(cache_in(tmp_path), prompt("private"))
+    (tmp_path / "other" / "prompts" / "abc").mkdir(parents=True)
+    ours = [tmp_path / "org-model", tmp_path / ".activation-server"]
+    assert [folder.stat().st_mode & 0o777 for folder in ours] == [0o700] * 2
+    for folder in tmp_path.iterdir():
+        folder.chmod(0o755)
+
+    cache_in(tmp_path, models=[checkpoint("org/another")])
+
+    assert [folder.stat().st_mode & 0o777 for folder in (*ours, tmp_path / "other")] == [0o700, 0o700, 0o755]

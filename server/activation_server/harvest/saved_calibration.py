@@ -11,6 +11,7 @@ from activation_server.errors import InputError
 from activation_server.harvest.calibration import Calibration
 from activation_server.storage.atomic_write import write_atomically
 from activation_server.storage.digests import digest_json
+from activation_server.storage.private_folder import private_folder
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ FORMAT = 2
 def prepare_folder(path: Path) -> None:
     """Finds an unusable `state_dir` before the estimate is paid for."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(path.parents[1], path.parent.name)
         if not path.exists() and not os.access(path.parent, os.W_OK):
             raise PermissionError(f"{path.parent} is read-only")
     except OSError as error:

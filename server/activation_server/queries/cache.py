@@ -52,6 +52,7 @@ class PromptCache:
         try:
             _check_folders_differ(checkpoints)
             self._files = CacheFiles(self._root, max_bytes)
+            self._files.close_folders()
             with self._files.lock:
                 self._files.make_room(0)  # The limit may have been lowered.
         except (GetActivationsError, OSError) as error:

@@ -17,7 +17,9 @@ from activation_client.core.prompt_cache import (
     read_prompt,
 )
 from activation_server.storage.atomic_write import write_atomically
+from activation_server.storage.private_folder import close_old_folders, private_folder
 
+_OWN_FOLDER = ".activation-server"
 _LOCK_SECONDS = 10
 _FILL_AFTER_EVICTING = 0.9  # Evicting reads every entry, so it makes room for many more than one.
 
@@ -28,11 +30,17 @@ class CacheFiles:
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root = root
         self._max_bytes = max_bytes
-        own = root / ".activation-server"
-        self.lock = FileLock(own / "lock", timeout=_LOCK_SECONDS)  # Taking it makes the folder.
+        own = root / _OWN_FOLDER
+        self.lock = FileLock(own / "lock", timeout=_LOCK_SECONDS)
         self._draft = own / "draft"
         self._tally = own / "bytes"
         """No less than the entries' size: it is raised before each write, and corrected when entries are counted."""
+
+    def close_folders(self) -> None:
+        """Closes to other users every folder that has entries of ours, and the one of the lock. It needs no lock."""
+        private_folder(self._root, _OWN_FOLDER)
+        models = [path for path in self._root.iterdir() if any(map(_is_ours, _prompts_in(path)))]
+        close_old_folders(self._root, [path.name for path in models if not path.is_symlink()])
 
     def may_replace(self, folder: Path) -> bool:
         """Not another tool's entry, nor a later release's."""
@@ -54,7 +62,8 @@ class CacheFiles:
         if size > self._max_bytes:
             return False
         self.make_room(size)
-        folder.mkdir(parents=True, exist_ok=True)
+        for names in ((_OWN_FOLDER,), folder.relative_to(self._root).parts):  # The cache may have been cleared.
+            private_folder(self._root, *names)
         write_atomically(folder / PROMPT_FILE, prompt, self._draft)
         write_atomically(folder / ARCHIVE_FILE, archive, self._draft)
         self.touch(folder)
@@ -85,12 +94,24 @@ class CacheFiles:
         """When each of ours was last used, and its size."""
         entries, inside = [], self._root.resolve()
         for folder in inside.glob("*/prompts/*"):
-            with contextlib.suppress(GetActivationsError, OSError):
-                if read_prompt(folder).get(STAMP, {}).get("format") == FORMAT and folder.resolve() == folder:
+            with contextlib.suppress(OSError):
+                if _is_ours(folder) and folder.resolve() == folder:
                     prompt, archive = (folder / PROMPT_FILE).stat(), folder / ARCHIVE_FILE
                     size = prompt.st_size + (archive.stat().st_size if archive.exists() else 0)
                     entries.append((prompt.st_mtime_ns, size, folder))
         return entries
+
+
+def _prompts_in(model: Path) -> list[Path]:
+    with contextlib.suppress(OSError):  # It is no model's folder, or it is another user's.
+        return list((model / "prompts").iterdir())
+    return []
+
+
+def _is_ours(folder: Path) -> bool:
+    with contextlib.suppress(GetActivationsError, OSError):
+        return read_prompt(folder).get(STAMP, {}).get("format") == FORMAT
+    return False
 
 
 def _remove(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Makes the folders of `state_dir` and the prompt cache, which hold the text of corpora and prompts as token ids."""
 
 import contextlib
+import os
 from pathlib import Path
 
 GROUP_MARK = "shared-with-group"
@@ -15,15 +16,13 @@ def private_folder(root: Path, *names: str) -> Path:
     for name in names:
         folder /= name
         folder.mkdir(mode, exist_ok=True)
-        if folder.stat().st_mode & 0o777 != mode & 0o777:
-            with contextlib.suppress(PermissionError):  # It is another user's, or the file system has no modes.
-                folder.chmod(mode)
+        with contextlib.suppress(OSError):  # It is another user's, or the file system is read-only or has no modes.
+            folder.chmod(mode)
     return folder
 
 
 def close_old_folders(root: Path, names: list[str]) -> None:
     """For folders that an earlier release left open, and that this run may have no reason to write."""
     for name in names:
-        if (root / name).is_dir():
-            with contextlib.suppress(OSError):  # The root may be read-only.
-                private_folder(root, name)
+        if os.path.isdir(root / name):
+            private_folder(root, name)
