@@ -24,7 +24,7 @@ def test_a_column_that_is_renamed_halfway_stops_the_stream_unless_that_is_allowe
     allowed = corpus_of({"path": path, "max_skipped": 1.0})
     assert served(allowed.train) == tokens_of(TEXTS[:500])
     assert "max_skipped" not in str(allowed.fingerprint)
-    with pytest.raises(InputError, match="max_skipped"):  # The token log is no way round it.
+    with pytest.raises(InputError, match=message):  # The token log is no way round it.
         corpus_of(path)
 
 

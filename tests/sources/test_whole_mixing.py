@@ -1,10 +1,12 @@
 """A local source that is larger than the document buffer is mixed as a whole, and known by all of its bytes."""
 
+import json
 import os
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow.parquet
 import pytest
 
 from activation_server.errors import InputError
@@ -14,7 +16,7 @@ from activation_server.sources.formats import DataFile
 from activation_server.storage.local_file import LocalFile
 from tests.sources.helpers import source_of, values, write_documents
 from tests.tiny import BOS
-from tests.tokens.helpers import ids_of, numbered, plain, served, tokens_of, write_npy
+from tests.tokens.helpers import ids_of, numbered, plain, served, tokens_of, write_jsonl, write_npy
 
 NAMES = ["a.jsonl", "a.jsonl.gz", "a.json", "a.csv", "a.csv.zst", "a.txt", "a.txt.gz", "a.parquet", "a.feather"]
 TEXTS = [f'{"abcd"[number // 150]}{number} "é",\nand' + " so on" * (number % 5) for number in range(600)]
@@ -59,6 +61,27 @@ def test_a_document_in_a_block_has_its_own_line_or_row(opened, name):
         return {document.value: document.where for document, _ in documents.shuffled(0, START)}
 
     assert places(opened(name)) == places(opened(name, streaming=True))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+@pytest.mark.parametrize("kind", ["conversations", "ids"])
+def test_blocks_keep_every_column_that_a_record_is_read_by(opened, tmp_path, name, kind):
+    records = [
+        {"messages": [{"role": "user", "content": text}], "system": f"s{number}", "tools": json.dumps([{"name": "f"}])}
+        if kind == "conversations"
+        else {"input_ids": [number, 5, 6], "attention_mask": [1, 1, 0]}
+        for number, text in enumerate(TEXTS[:250])
+    ]
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / name)
+    else:
+        write_jsonl(tmp_path / name, records)
+
+    mixed, streamed = (
+        sorted(repr(each) for each, _ in opened(name, streaming=key).shuffled(0, START)) for key in (None, True)
+    )
+
+    assert mixed == streamed and len(set(mixed)) == 250 and opened(name).resolved == {"streaming": False}
 
 
 def test_compression_does_not_change_the_order(opened):

@@ -76,8 +76,8 @@ def _open_files(source: Source, paths: list[Path], keys: set[str], split: str | 
     if len(formats) > 1:
         raise InputError(
             f"{source.label} has files of several formats, such as {[path.name for path in formats.values()]}. "
-            "Choose one with a glob, such as 'folder/**/*.jsonl', or give each its own [[data]] table."
-            + (' To read them all as source code, set format = "text".' if "text" in formats else "")
+            "Choose one with a glob, such as 'folder/**/*.jsonl', and set split if it has splits. Or give each its own "
+            "[[data]] table." + (' To read them all as source code, set format = "text".' if "text" in formats else "")
         )
     for path in paths:
         if path.exists() and not path.is_file():

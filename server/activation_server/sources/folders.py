@@ -4,11 +4,12 @@ import glob
 import logging
 import os
 import re
+from collections import Counter
 from pathlib import Path
 
 from activation_server.config import Source
 from activation_server.errors import InputError
-from activation_server.sources.formats import format_of, is_code, suffix_of
+from activation_server.sources.formats import format_of, is_code, is_compressed, suffix_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,9 @@ _METADATA = re.compile(
     r"|.*\.(crc|md5|sha\d+|idx|lock|dvc)",
     re.IGNORECASE,
 )
-_MAYBE_METADATA = re.compile(r"(state|config|index|info|stats|statistics|schema|(.*\.)?(meta|metadata|manifest))\.json")
+_MAYBE_METADATA = re.compile(
+    r"(state|config|index|info|stats|statistics|schema|(.*\.)?(meta|metadata|manifest))\.(json|ya?ml)"
+)
 _RECORDS = re.compile(rb'\A\W*\[\s*\{|\}\s*\n\{|"(text|content|messages)"\s*:\s*["\[]')
 _NO_TEXT = {".png", ".jpg", ".jpeg", ".gif", ".svg", ".ico", ".webp", ".ttf", ".woff", ".woff2", ".mp3", ".mp4", ".wav"}
 _NO_TEXT |= {".pyc", ".so", ".o", ".a", ".dll", ".dylib", ".exe", ".class"}
@@ -41,16 +44,16 @@ def folder_files(source: Source, folder: Path, split: str | None) -> list[Path]:
     visible = [name for name in names if not _is_hidden(name)]
     data, unclear = _data(source, folder, visible)
     if data and unclear:
+        kind = format_of(data[0])
         raise InputError(
             f"{source.label} has {str(unclear[0])!r} beside {str(data[0])!r}, and its name does not tell whether it is "
-            f'more of the data. To read such files too, set format = "{format_of(data[0])}". To leave them out, set '
-            f"path = {_pattern(source, data)!r}{_split_advice(data)}."
+            f"more of the data. {_choice(source, data)}"
+            + ("" if kind == "tensor" else f' To read them all, set format = "{kind}".')
         )
     if data and (hidden := [name for name in names if _is_hidden(name) and _may_be_data(name, data[0])]):
         raise InputError(
-            f"{source.label} has the hidden file {str(hidden[0])!r}, which may be data or may be left over. To read "
-            f"it, rename it or give it a [[data]] table. To leave it out, set path = {_pattern(source, data)!r}"
-            f"{_split_advice(data)}."
+            f"{source.label} has the hidden file {str(hidden[0])!r}, which may be data or may be left over. "
+            f"{_choice(source, data)} To read the hidden file too, rename it or give it a [[data]] table."
         )
     if data and (others := sorted(set(names) - set(data))):
         logger.info(
@@ -123,8 +126,12 @@ def _is_settings(path: Path) -> bool:
         return not _RECORDS.search(file.read(1 << 16))
 
 
-def _split_advice(data: list[Path]) -> str:
-    return ' and split = "train"' if _seems_divided(data) else ""
+def _choice(source: Source, data: list[Path]) -> str:
+    """A sentence with the glob that chooses the commonest kind of file."""
+    endings = Counter("".join(name.suffixes[-2:]) if is_compressed(name.name) else name.suffix for name in data)
+    [(ending, _)] = endings.most_common(1)
+    split = ' and split = "train"' if _seems_divided(data) else ""
+    return f"To read only the visible {ending} files, set path = {_pattern(source, ending)!r}{split}."
 
 
 def _split(source: Source, data: list[Path], split: str | None) -> list[Path]:
@@ -142,11 +149,12 @@ def _split(source: Source, data: list[Path], split: str | None) -> list[Path]:
         return [name for name in rest if _is_training(name)]
     example = (held_out or _within(data, *_HELD_OUT))[0]
     training = _split(source, data, "train")
+    ending = data[0].suffix if all(name.suffix == data[0].suffix for name in data) else ""
     raise InputError(
         f"{source.label} may be divided into splits, going by {str(example)!r}, but that does not tell where "
         f"{str(unclear[0])!r} belongs. To read only {len(training)} of its {len(data)} files, "
         f'{[str(name) for name in training[:3]]}{" and so on" if training[3:] else ""}, set split = "train". '
-        f"To read them all, set path = {_pattern(source, data)!r}."
+        f"To read them all, set path = {_pattern(source, ending)!r}."
     )
 
 
@@ -184,6 +192,5 @@ def _ending_in(names: list[Path], suffix: str) -> list[Path]:
     return [name for name in names if suffix_of(name.name) == suffix]
 
 
-def _pattern(source: Source, data: list[Path]) -> str:
-    suffixes = {name.suffix for name in data}
-    return f"{glob.escape(source.path.rstrip('/'))}/**/*{suffixes.pop() if len(suffixes) == 1 else ''}"
+def _pattern(source: Source, ending: str) -> str:
+    return f"{glob.escape(source.path.rstrip('/'))}/**/*{ending}"

@@ -10,7 +10,8 @@ GROUP_MARK = "shared-with-group"
 
 def private_folder(root: Path, *names: str) -> Path:
     """Makes `root/names...`, and closes each folder below `root` to other users, even one that was there before."""
-    root.mkdir(0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        root.mkdir(0o700, parents=True)
     mode = 0o2770 if (root / GROUP_MARK).exists() else 0o700
     folder = root
     for name in names:

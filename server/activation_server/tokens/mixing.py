@@ -71,6 +71,7 @@ class _Totals:
     waiting: int = 0
     """This and `cluster` are the last bookmark's, and the largest of any."""
     cluster: int = 1
+    first_skip: str = ""
 
 
 class SourceReader:
@@ -152,7 +153,8 @@ class SourceReader:
             self._mark, self._taken, totals.kept_before_lap = _Mark(self._mark.lap + 1), 0, totals.kept
 
     def _check_skipped(self) -> None:
-        totals, example = self._totals, self._sequencer.first_rejection
+        totals = self._totals
+        example = totals.first_skip = self._sequencer.first_rejection or totals.first_skip
         if not self._mark.lap:  # Later laps are no new sample.
             check_skipped(self.source, self.counts, totals.documents + totals.waiting, totals.cluster, example)
 
