@@ -9,6 +9,7 @@ import torch
 from activation_client.core.layout import RowLayout
 from activation_server.config import Config
 from activation_server.errors import InputError, one_line
+from activation_server.harvest.default_device import default_device
 from activation_server.models.adapters import leaves_base_intact
 from activation_server.models.bridge import bridge_widths
 from activation_server.models.checkpoints import Checkpoint
@@ -62,7 +63,7 @@ class HarvestPlan:
 
 
 def find_device(key: str, name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = name or default_device()
     try:
         device = torch.empty(0, device=name).device
     except (AssertionError, ImportError, RuntimeError) as error:  # A CPU build of torch asserts.
