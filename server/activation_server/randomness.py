@@ -77,6 +77,18 @@ def permuted(key: int, size: int, indices: np.ndarray) -> np.ndarray:
 
 
 def permuted_from(key: int, size: int, start: int) -> Iterator[int]:
-    """The entries of `permuted` from `start` on, computed in blocks, because one costs nearly as much as many."""
-    for first in range(start, size, _ENTRIES_AT_ONCE):
-        yield from permuted(key, size, np.arange(first, min(size, first + _ENTRIES_AT_ONCE))).tolist()
+    """The entries of `permuted` from `start` on."""
+    return map(Order(key, size, cached_blocks=1).__getitem__, range(start, size))
+
+
+class Order:
+    """The entries of `permuted`, by index. They are computed in blocks, because one costs nearly as much as many."""
+
+    def __init__(self, key: int, size: int, cached_blocks: int = 8192) -> None:
+        self._block = functools.lru_cache(cached_blocks)(
+            lambda first: permuted(key, size, np.arange(first, min(size, first + _ENTRIES_AT_ONCE)))
+        )
+
+    def __getitem__(self, index: int) -> int:
+        place = index % _ENTRIES_AT_ONCE
+        return int(self._block(index - place)[place])

@@ -26,6 +26,8 @@ SPARE_SLOT = 0
 
 @dataclass(frozen=True)
 class Geometry:
+    """The sizes of a shuffle, which follow from the buffer's nominal rows and a full sequence's."""
+
     capacity: int
     rows_per_sequence: int
 
@@ -67,9 +69,9 @@ class Move:
     from_slots: np.ndarray
     """[leaving]. `SPARE_SLOT` for rows that come straight from the forward batch."""
     direct_to: np.ndarray
-    """Which of the leaving rows those are,"""
+    """The indices, among the leaving rows, of those that come straight from the forward batch."""
     direct_from: np.ndarray
-    """and where they are in the forward batch."""
+    """Where those rows are in the forward batch."""
     to_slots: np.ndarray
     """For every row of the forward batch. `SPARE_SLOT` for those that do not stay."""
     kept_rows: int = 0
@@ -85,7 +87,7 @@ class Move:
 
 
 class Dealer:
-    """Deals one epoch, leaving out the pages before `first_page`.
+    """The shuffle of one epoch, which turns groups into moves. It leaves out the pages before `first_page`.
 
     Labels are moved with `take` and `put`, or as plain bytes. Indexing would copy them a field at a time.
     """

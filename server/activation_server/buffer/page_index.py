@@ -7,7 +7,7 @@ _SCANS_IN_A_WIDTH = 16
 
 
 class PageIndex:
-    """Which page each slot's row is waiting for.
+    """An index of the page that each slot's row is waiting for.
 
     All slots are scanned only when the pages reach a horizon. The scan sorts the rows that leave before the next
     horizon, and the few rows that are dealt onto those pages later are kept in a short list of their own. An entry of

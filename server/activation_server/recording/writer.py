@@ -105,7 +105,7 @@ _MANIFEST_BYTES_PER_FILE = 256 << 10
 
 
 class Writer:
-    """Cuts a stream's rows into files, and stores them. Call it from one thread; `reader` and `stored` from any.
+    """The writer of a recording's files. Call it from one thread, and use `reader` and `stored` from any.
 
     Where files are cut depends only on the rows, so a run that was interrupted ends with an unbroken run's bytes.
     """

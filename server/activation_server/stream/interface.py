@@ -19,7 +19,7 @@ class Step:
     """What came of one short piece of work, such as a forward batch."""
 
     activity: str
-    """For trainers that are waiting."""
+    """What the stream is doing, in words for trainers that are waiting."""
     rows: Rows | None = None
     harvested_rows: int = 0
     buffer_fill: float = 0.0
@@ -31,6 +31,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Description:
+    """What a stream's rows are, and what identifies the stream. It never changes."""
+
     sites: list[tuple[str, str]]
     """Model and hook."""
     layout: RowLayout
@@ -59,6 +61,8 @@ class Overview:
 
 @dataclass(frozen=True)
 class Trace:
+    """The sequence that a row came from, as tokens and as text."""
+
     token_ids: list[int]
     tokens: list[str]
     text: str
@@ -66,7 +70,10 @@ class Trace:
 
 
 class Stream(Protocol):
-    """`read` and `validation` must be used from one thread. The rest may be used from any."""
+    """Shuffled rows that can be read from any position: harvested, replayed or relayed.
+
+    `read` and `validation` must be used from one thread. The rest may be used from any.
+    """
 
     description: Description
 

@@ -14,6 +14,8 @@ from activation_server.stream.rows import Position, PositionError, Rows
 
 
 class OneShard:
+    """A `Stream` that gives a shard's own pages and sequences their numbers in the whole."""
+
     def __init__(self, own: Stream, shard: int, shards: int) -> None:
         self.description = replace(own.description, shard=shard)
         self._own, self._shard, self._shards = own, shard, shards

@@ -1,34 +1,16 @@
 """Serves a lone table of token rows by arithmetic on the index, with no log."""
 
-import functools
 import threading
 from collections import Counter
 
 import numpy as np
 
-from activation_server.randomness import derive_key, permuted
+from activation_server.randomness import Order, derive_key
 from activation_server.sources.documents import Documents, Turn
 from activation_server.sources.tables import IndexedDocuments
 from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.tally import Tally
-
-_BLOCK = 1024
-_CACHED_BLOCKS = 8192
-
-
-class _Order:
-    """A seeded permutation of any size, for entries that are asked for in any order. It keeps whole blocks of them."""
-
-    def __init__(self, key: int, size: int) -> None:
-        @functools.lru_cache(_CACHED_BLOCKS)
-        def block(number: int) -> np.ndarray:
-            return permuted(key, size, np.arange(number * _BLOCK, min(size, (number + 1) * _BLOCK)))
-
-        self._block = block
-
-    def __getitem__(self, index: int) -> int:
-        return int(self._block(index // _BLOCK)[index % _BLOCK])
 
 
 def segments_per_row(documents: Documents, sequencer: Sequencer) -> int | None:
@@ -52,8 +34,8 @@ class TokenRows:
         self._rows, self._sequencer, self._segments = rows, sequencer, segments
         self._places = range(held_out + turn.shard, rows.size, turn.shards)
         self._size = len(self._places) * segments
-        self._row_order = _Order(key, rows.size)
-        self._segment_order = _Order(derive_key(key, "pieces"), self._size)
+        self._row_order = Order(key, rows.size)
+        self._segment_order = Order(derive_key(key, "pieces"), self._size)
         self._counts = Counter(documents_held_out=len(range(turn.shard, held_out, turn.shards)))
         self._counted = np.zeros(-(-self._size // 8), dtype=np.uint8)  # A bit each, so that a reread is not recounted.
         self._lock = threading.Lock()
