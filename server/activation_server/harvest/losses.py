@@ -14,8 +14,7 @@ import torch
 from activation_server.harvest.harvester import Harvester
 
 _LOGITS_AT_ONCE = 1 << 25
-LOGITS_BYTES = 4 * 4 * _LOGITS_AT_ONCE
-"""The most that the reduction holds, whatever the vocabulary: four pieces in float32."""
+SCORED_TOKENS_AT_ONCE = 2048
 KEPT_LOSSES_BYTES = 16 << 20
 _ENTRY_BYTES = 256
 
@@ -56,6 +55,11 @@ class AblatedLosses:
                 self._bytes += losses.nbytes + _ENTRY_BYTES
             while self._bytes > KEPT_LOSSES_BYTES:
                 self._bytes -= self._losses.popitem(last=False)[1].nbytes + _ENTRY_BYTES
+
+
+def logits_bytes(tokens: int, vocabulary: int) -> int:
+    """The most that the reduction holds: four pieces in float32."""
+    return 4 * 4 * min(_LOGITS_AT_ONCE, tokens * vocabulary)
 
 
 def score(

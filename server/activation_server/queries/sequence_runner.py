@@ -12,7 +12,7 @@ import torch
 
 from activation_client.core.layout import FIRST_VALIDATION_ID, shard_of, to_bits
 from activation_server.errors import InputError
-from activation_server.harvest.losses import AblatedLosses, Splice, score
+from activation_server.harvest.losses import SCORED_TOKENS_AT_ONCE, AblatedLosses, Splice, score
 from activation_server.harvest.scaling import FIT
 from activation_server.harvest.transfer import download
 from activation_server.stream.live import LiveStream, NotReadYet
@@ -20,8 +20,6 @@ from activation_server.tokens.sequences import TokenSequence
 
 RunOnModels = Callable[[Callable[[], Any]], Any]
 """Runs a job on the models' thread, so that the harvest waits only for that job."""
-
-_SCORED_TOKENS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class SequenceRunner:
             given.append((sequence.ids, served, values))
         if len(rest):
             raise InputError("The upload is longer than its sequences.")
-        at_once = max(1, _SCORED_TOKENS_AT_ONCE // self._config.seq_len)
+        at_once = max(1, SCORED_TOKENS_AT_ONCE // self._config.seq_len)
         for first in range(0, len(given), at_once):
             part = [  # Copied only now, and only because the upload does not align them.
                 Splice(tokens, served, layout.split(torch.from_numpy(values.copy())))

@@ -16,7 +16,7 @@ from activation_server.buffer.slots import SPARE_RUNS
 from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.harvest.harvester import _CPU_TOKENS_AT_ONCE as CPU_TOKENS_AT_ONCE
-from activation_server.harvest.losses import KEPT_LOSSES_BYTES, LOGITS_BYTES
+from activation_server.harvest.losses import KEPT_LOSSES_BYTES, SCORED_TOKENS_AT_ONCE, logits_bytes
 from activation_server.harvest.plan import HarvestPlan, Placement
 from activation_server.harvest.transfer import batches_ahead
 from activation_server.units import format_bytes
@@ -75,11 +75,10 @@ def harvest_needs(
     for placement in plan.placements:
         for device, size in placement.weight_bytes.items():
             needs[device]["weights"] += size
-            working = _working_bytes(config, placement, device, plan.dtype)
-            needs[device]["forward batch"] = max(needs[device]["forward batch"], working)
+            for name, working in _working_needs(config, placement, device, plan.dtype).items():
+                needs[device][name] = max(needs[device][name], working)  # The models run one at a time.
     # In float32, beside the hooks' outputs or a copy for the calibration; then scaled; and the rows on their way out.
     needs[plan.device]["forward batch"] += (5 + ahead) * forward
-    needs[plan.device]["logits"] += LOGITS_BYTES * config.evaluation
     needs[buffer_device][f"buffers ({buffers})"] += buffers * slots * row_bytes
     pinned = (ahead + 2) << forward.bit_length() if ahead else 0  # PyTorch rounds it up to a power of two.
     needs[HOST]["forward batch"] += pinned + (SPARE_RUNS + buffers * (ahead + 1)) * forward
@@ -92,17 +91,23 @@ def harvest_needs(
     return needs
 
 
-def _working_bytes(config: Config, placement: Placement, device: torch.device, dtype: torch.dtype) -> int:
-    """An estimate of the temporaries inside one block."""
-    sizes = placement.checkpoints[0].architecture.get_text_config()
-    hidden, heads = getattr(sizes, "hidden_size", 0), getattr(sizes, "num_attention_heads", 0)
+def _working_needs(config: Config, placement: Placement, device: torch.device, dtype: torch.dtype) -> Needs:
+    """An estimate of the temporaries inside a block, and of an evaluation's states and logits."""
+    sizes, seq_len = placement.checkpoints[0].architecture.get_text_config(), config.seq_len
+    hidden, heads, vocabulary = (getattr(sizes, key, 0) for key in ("hidden_size", "num_attention_heads", "vocab_size"))
     inner = int(np.max(getattr(sizes, "intermediate_size", None) or 4 * hidden))
     for_a_token = (8 * hidden + 4 * inner) * dtype.itemsize + 12 * hidden  # Norms are taken in float32.
-    if device != HOST:
-        return config.groups_at_once * config.seq_len * for_a_token
-    tokens = config.seq_len * min(config.groups_at_once, max(1, CPU_TOKENS_AT_ONCE // config.seq_len))
-    scores = 8 * heads * min(config.seq_len, CPU_TOKENS_AT_ONCE)
-    return tokens * (for_a_token + scores) + 4 * hidden * inner  # A product may copy its matrix.
+    groups, copied_matrix = config.groups_at_once, 0
+    if device == HOST:
+        for_a_token += 8 * heads * min(seq_len, CPU_TOKENS_AT_ONCE)  # Attention's scores.
+        copied_matrix = 4 * hidden * inner
+        if not config.compile:
+            groups = min(groups, max(1, CPU_TOKENS_AT_ONCE // seq_len))
+    scored = max(SCORED_TOKENS_AT_ONCE, seq_len) * config.evaluation
+    return {
+        "forward batch": groups * seq_len * for_a_token + copied_matrix,
+        "evaluation": scored * (for_a_token + 24 * hidden) + logits_bytes(scored, vocabulary),
+    }
 
 
 def sharing_needs(passes: int, window_bytes: int, batch_bytes: int) -> Needs:
