@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pydantic import ByteSize
 
 from activation_client.core.recording_format import Manifest
-from activation_server.config import Config
+from activation_server.config import Config, RelayConfig, ReplayConfig, ServingConfig
 from activation_server.queries.prompter import Prompter
 from activation_server.recording.destination import Destination
 from activation_server.recording.live_recording import LiveRecording
@@ -67,9 +67,9 @@ def open_shard(
     return _served_live(live, OneShard(live, shard, config.shards), Prompter(live, shard)), live
 
 
-def open_replay(url: str, config: Config, report: Report) -> Served:
+def open_replay(url: str, config: ReplayConfig, report: Report) -> Served:
     report("opening the recording")
-    stream = ReplayStream(url, config.epochs, _given_batch_size(config))
+    stream = ReplayStream(url, config.epochs, config.batch_size)
     train, validation = stream.manifest.train, stream.manifest.validation
     log.info("Replaying %s rows from %r, with epochs = %s", f"{stream.manifest.rows:,}", url, config.epochs)
     needs = process_needs() | {"validation split": sum(file.bytes for file in validation)}
@@ -78,9 +78,9 @@ def open_replay(url: str, config: Config, report: Report) -> Served:
     return _served_from_disk(config, stream, needs, train[0].rows, held_bytes)
 
 
-def open_relay(upstream: Upstream, config: Config, report: Report) -> Served:
-    stream = RemoteStream(upstream, _given_batch_size(config))
-    policy, row_bytes = _policy(config, stream), stream.description.layout.row_bytes
+def open_relay(upstream: Upstream, config: RelayConfig, report: Report) -> Served:
+    stream = RemoteStream(upstream, config.batch_size)
+    policy, row_bytes = _policy(config, RELAY_WINDOW_BYTES, 0), stream.description.layout.row_bytes
     policy = replace(policy, reach_rows=policy.window_bytes // row_bytes, reads_link=True)
     needs = _remote_needs(stream, config.planned_passes)
     return replace(
@@ -91,10 +91,6 @@ def open_relay(upstream: Upstream, config: Config, report: Report) -> Served:
 def _remote_needs(stream: RemoteStream, passes: int) -> Needs:
     validation = stream.description.config.get("validation_rows", 0) * stream.description.layout.row_bytes
     return process_needs() | {"validation split": validation, "prefetched batches": passes * stream.prefetched_bytes}
-
-
-def _given_batch_size(config: Config) -> int | None:
-    return config.batch_size if "batch_size" in config.model_fields_set else None
 
 
 @dataclass(frozen=True)
@@ -147,21 +143,30 @@ def open_recorder(
 
 
 def _served_live(live: LiveStream, stream: Stream, prompter: Prompter) -> Served:
-    config = live.config
-    size = further_pass_bytes(config, stream.description.layout.row_bytes, live.harvester.plan.device)
-    served = _served(config, stream, _policy(config, stream), live.host_needs, size, _MOST_LIVE_PASSES, config.shards)
+    config, row_bytes = live.config, stream.description.layout.row_bytes
+    size = further_pass_bytes(config, row_bytes, live.harvester.plan.device)
+    policy = _policy(config, window_bytes(config, row_bytes), 2 * config.capacity)
+    served = _served(config, stream, policy, live.host_needs, size, _MOST_LIVE_PASSES, config.shards)
     return replace(served, prompter=prompter)
 
 
-def _served_from_disk(config: Config, stream: Stream, needs: Needs, rows_per_file: int, held_bytes: int) -> Served:
+def _served_from_disk(
+    config: ServingConfig, stream: Stream, needs: Needs, rows_per_file: int, held_bytes: int
+) -> Served:
     """Each pass has `held_bytes` of files beside its window."""
-    policy = replace(_policy(config, stream), reach_rows=rows_per_file, reads_recording=True)
+    policy = replace(_policy(config, DISK_WINDOW_BYTES, rows_per_file), reads_recording=True)
     needs = needs | {"files being read": config.planned_passes * held_bytes}
     return _served(config, stream, policy, needs, held_bytes, MAX_TRAINERS)
 
 
 def _served(
-    config: Config, stream: Stream, policy: Policy, needs: Needs, pass_bytes: int, most_passes: int, servers: int = 1
+    config: ServingConfig,
+    stream: Stream,
+    policy: Policy,
+    needs: Needs,
+    pass_bytes: int,
+    most_passes: int,
+    servers: int = 1,
 ) -> Served:
     """Completes the memory plan. `needs` lacks the windows, as does `pass_bytes`, which each further pass takes."""
     description = stream.description
@@ -175,6 +180,6 @@ def _sharing_needs(config: Config, row_bytes: int) -> Needs:
     return sharing_needs(config.planned_passes, window_bytes(config, row_bytes), config.batch_size * row_bytes)
 
 
-def _policy(config: Config, stream: Stream) -> Policy:
-    size = window_bytes(config, stream.description.layout.row_bytes)
-    return Policy(size, config.min_trainers, config.stall_timeout, reach_rows=2 * config.capacity)
+def _policy(config: ServingConfig, default_window_bytes: int, reach_rows: int) -> Policy:
+    size = int(config.window_bytes or default_window_bytes)
+    return Policy(size, config.min_trainers, config.stall_timeout, reach_rows=reach_rows)

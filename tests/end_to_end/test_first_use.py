@@ -32,7 +32,8 @@ def test_every_token_arrives_once_with_both_models_scaled_values(serve, pair, to
             client.next()
 
     acts, token_ids, sequence, position, source_index, role = (
-        torch.cat(column) for column in zip(*(vars(b).values() for b in found), strict=True)
+        torch.cat([getattr(batch, name) for batch in found])
+        for name in ("acts", "token_ids", "sequence", "position", "source_index", "role")
     )
     assert [batch.acts.shape for batch in found] == [(8, 2, tiny.D_MODEL)] * 64
     assert not source_index.any() and {client.info.roles[each] for each in role.tolist()} == {"unknown"}

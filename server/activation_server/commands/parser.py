@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from pydantic import ByteSize, TypeAdapter
 
-from activation_server.commands.settings import SHARING_KEYS, add_config_arguments, add_key_arguments
+from activation_server.commands.settings import add_config_arguments, add_key_arguments
+from activation_server.config import ServingConfig
 
 
 class _Parser(argparse.ArgumentParser):
@@ -116,7 +117,7 @@ def build_parser() -> argparse.ArgumentParser:
     sizes = relay.add_argument_group("sizes")
     sizes.add_argument("--batch-size", metavar="N", help="for trainers that ask for none; by default, the upstream's")
     sizes.add_argument("--window-bytes", metavar="SIZE", help="host memory for each pass's latest rows (1GiB)")
-    add_key_arguments(relay, "passes", (key for key in SHARING_KEYS if key != "window_bytes"))
+    add_key_arguments(relay, "passes", (key for key in ServingConfig.model_fields if key != "window_bytes"))
 
     record = command("record", "Write the shuffled stream to a folder. Run it again to continue.")
     record.add_argument("--out", required=True, metavar="DIR", help="a folder, or any fsspec URL")

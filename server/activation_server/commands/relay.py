@@ -8,7 +8,9 @@ from functools import partial
 from activation_client.stream.endpoint import Endpoint
 from activation_server import startup
 from activation_server.commands.serve import access_from
-from activation_server.commands.settings import config_without_harvest, given_keys
+from activation_server.commands.settings import given_keys
+from activation_server.config import RelayConfig
+from activation_server.config.loading import validate_as
 from activation_server.errors import InputError
 from activation_server.relay.service import WORDING, Relay
 from activation_server.relay.upstream import Upstream
@@ -20,7 +22,7 @@ _THIS_HOST = {"localhost", "127.0.0.1"}
 
 def run(arguments: argparse.Namespace) -> None:
     access = access_from(arguments)
-    config = config_without_harvest({"window_bytes": startup.RELAY_WINDOW_BYTES} | given_keys(arguments))
+    config = validate_as(RelayConfig, given_keys(arguments))
     endpoint = Endpoint(
         arguments.upstream, os.environ.get("ACTIVATION_UPSTREAM_TOKEN"), arguments.upstream_tls, WORDING
     )

@@ -5,8 +5,6 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from pydantic import ByteSize
-
 from activation_client.stream.endpoint import read_token
 from activation_server import startup
 from activation_server.cluster.front import Front
@@ -14,8 +12,9 @@ from activation_server.cluster.options import ClusterOptions, cluster_options
 from activation_server.cluster.placement import prepare_for_ray
 from activation_server.cluster.recorded import start_for_recorder
 from activation_server.cluster.supervisor import Supervisor
-from activation_server.commands.settings import SHARING_KEYS, config_from, config_without_harvest, flag, given_keys
-from activation_server.config import Config
+from activation_server.commands.settings import config_from, flag, given_keys
+from activation_server.config import Config, ReplayConfig
+from activation_server.config.loading import validate_as
 from activation_server.errors import InputError
 from activation_server.recording.destination import Destination
 from activation_server.rpc.methods import Service
@@ -23,8 +22,6 @@ from activation_server.rpc.server import serve
 from activation_server.rpc.service import Served, StreamService
 from activation_server.stream.interface import Report
 from activation_server.transport.access import Access
-
-_REPLAY_KEYS = ("batch_size", "epochs", *SHARING_KEYS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -64,7 +61,7 @@ def _service(arguments: argparse.Namespace, access: Access, resources: contextli
     options = cluster_options(arguments, config.shards)
     prepare_for_ray(options, config.shards)
     if arguments.record is not None:
-        return StreamService(partial(_open_recorded, arguments, _for_disk(config), options, resources))
+        return StreamService(partial(_open_recorded, arguments, config, options, resources))
     return _live_service(config, options, access, resources)
 
 
@@ -89,17 +86,15 @@ def _open_recorded(
     return startup.open_recorder(config, report, destination, found, arguments.max_file_bytes, start_shards).served()
 
 
-def _replay_config(arguments: argparse.Namespace) -> Config:
+def _replay_config(arguments: argparse.Namespace) -> ReplayConfig:
     keys = given_keys(arguments)
-    refused = ["config file"] * bool(arguments.config) + [flag(key) for key in keys if key not in _REPLAY_KEYS]
+    refused = ["config file"] * bool(arguments.config) + [
+        flag(key) for key in keys if key not in ReplayConfig.model_fields
+    ]
     refused += [flag(key) for key in vars(ClusterOptions()) if getattr(arguments, key) is not None]
     if refused:
         raise InputError(
             f"--replay takes no {refused[0]}, because the recording decides the rows. "
-            f"Of the config's keys it takes only {', '.join(map(flag, _REPLAY_KEYS))}."
+            f"Of the config's keys it takes only {', '.join(map(flag, ReplayConfig.model_fields))}."
         )
-    return _for_disk(config_without_harvest(keys))
-
-
-def _for_disk(config: Config) -> Config:
-    return config.model_copy(update={"window_bytes": config.window_bytes or ByteSize(startup.DISK_WINDOW_BYTES)})
+    return validate_as(ReplayConfig, keys)

@@ -19,7 +19,6 @@ _DEMO_SITES = {
 _DEMO_SIZES = {"seq_len": 128, "batch_size": 512, "buffer_mult": 16, "norm_batches": 8, "epochs": "forever"}
 # A few of the instruct model's rows have a hundred times the usual norm, and each would outweigh the rest of its batch.
 _DEMO_FILTER = {"outlier_ratio": 10}
-SHARING_KEYS = ("max_passes", "min_trainers", "stall_timeout", "window_bytes")
 _METAVARS = {
     "models": "MODEL",
     "hook_point": "HOOK",
@@ -71,11 +70,6 @@ def demo_config(keys: dict[str, Any]) -> Config:
     from activation_server.sources.demo import demo_sources
 
     return validate(_DEMO_SITES | _DEMO_SIZES | _DEMO_FILTER | {"data": demo_sources()} | keys)
-
-
-def config_without_harvest(keys: dict[str, Any]) -> Config:
-    """For a replay or a relay. Its models and data are stand-ins, so that `Config` can check the other keys."""
-    return validate({"models": ["-"], "hook_point": "-", "data": ["-"]} | keys)
 
 
 def flag(key: str) -> str:

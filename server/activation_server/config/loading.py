@@ -3,12 +3,14 @@
 import difflib
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from activation_server.config.schema import Config, Model, Source, Table
 from activation_server.errors import InputError, one_line
+
+T = TypeVar("T", bound=Table)
 
 _TABLES: dict[str, type[Table]] = {"data": Source, "models": Model}
 
@@ -23,8 +25,12 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def validate(settings: dict[str, Any]) -> Config:
+    return validate_as(Config, settings)
+
+
+def validate_as(kind: type[T], settings: dict[str, Any]) -> T:
     try:
-        return Config.model_validate(settings)
+        return kind.model_validate(settings)
     except ValidationError as error:
         faults: dict[str, list[str]] = {}
         for fault in error.errors():

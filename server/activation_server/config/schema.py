@@ -116,6 +116,7 @@ class Source(Table):
 
 
 MAX_BATCH_ROWS = 131_072  # Keeps a batch's header under gRPC's default limit of 4 MiB a message.
+BatchRows = Annotated[Count, Field(le=MAX_BATCH_ROWS)]
 MAX_SHARDS = 256  # A trainer holds a connection and two threads for each.
 
 
@@ -156,7 +157,9 @@ class Model(Table):
         return "".join(mark + part for mark, part in parts.items() if part)
 
 
-class Config(Table):
+class StreamConfig(Table):
+    """The keys that say which rows there are, and how they are made."""
+
     models: Annotated[list[Model], Field(min_length=1)]
     """Hub names or folders."""
     hook_point: Hooks = Field(default_factory=list)
@@ -166,7 +169,7 @@ class Config(Table):
 
     seq_len: Count = 1024
     """Tokens in a sequence, BOS included."""
-    batch_size: Annotated[Count, Field(le=MAX_BATCH_ROWS)] = 4096
+    batch_size: BatchRows = 4096
     """Rows in a batch, unless a trainer asks for another size."""
     buffer_mult: Count = 128
     """The shuffle buffer holds batch_size * buffer_mult rows."""
@@ -216,15 +219,6 @@ class Config(Table):
     """Let models run code from their repositories."""
     state_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("activation-server"))
     """Where factors and token logs are kept. By default, in the user's cache folder."""
-
-    min_trainers: Count = 1
-    """Hold the start of the stream until this many trainers are connected."""
-    window_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
-    """Host memory for each pass's latest rows, as a number or like '4GiB'. By default, one buffer."""
-    max_passes: Count | Literal["auto"] = "auto"
-    """How many places in the stream can be served at once. 'auto' is two, and more in host memory as needed."""
-    stall_timeout: Positive = 30.0
-    """Seconds that a trainer waits for slower or paused ones, or for a pass, before it comes first."""
 
     prompt_cache: Path | None = None
     """A folder in which to keep the activations of single prompts."""
@@ -284,11 +278,41 @@ class Config(Table):
         return self.model_batch_size
 
     @property
+    def rows_per_sequence(self) -> int:
+        """The most rows that one sequence can give."""
+        return self.seq_len - self.skip_positions
+
+
+class ServingConfig(Table):
+    """The keys that say how a stream is shared among trainers, wherever its rows come from."""
+
+    min_trainers: Count = 1
+    """Hold the start of the stream until this many trainers are connected."""
+    window_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Host memory for each pass's latest rows, as a number or like '4GiB'. By default, one buffer."""
+    max_passes: Count | Literal["auto"] = "auto"
+    """How many places in the stream can be served at once. 'auto' is two, and more in host memory as needed."""
+    stall_timeout: Positive = 30.0
+    """Seconds that a trainer waits for slower or paused ones, or for a pass, before it comes first."""
+
+    @property
     def planned_passes(self) -> int:
         """The passes whose memory is set aside at the start."""
         return 2 if self.max_passes == "auto" else self.max_passes
 
-    @property
-    def rows_per_sequence(self) -> int:
-        """The most rows that one sequence can give."""
-        return self.seq_len - self.skip_positions
+
+class Config(ServingConfig, StreamConfig):
+    """A live server's config, as in a user's file."""
+
+
+class RelayConfig(ServingConfig):
+    """A relay's config. Its upstream decides the rows."""
+
+    batch_size: BatchRows | None = None
+    """By default, the stream's own."""
+
+
+class ReplayConfig(RelayConfig):
+    """A replay's config. Its recording decides the rows."""
+
+    epochs: Count | Literal["forever"] = 1

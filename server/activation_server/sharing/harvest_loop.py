@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from activation_server import host_memory
-from activation_server.config import Config
+from activation_server.config import ServingConfig
 from activation_server.errors import UpstreamError
 from activation_server.sharing.meters import Meter
 from activation_server.sharing.passes import Cursor, Pass, Policy
@@ -46,7 +46,7 @@ class PassLimit:
         return min(self.most, max(self.planned, open_passes + host_memory.free_bytes() // (2 * self.pass_bytes)))
 
 
-def pass_limit(config: Config, pass_bytes: int, ceiling: int, spare_bytes: float) -> PassLimit:
+def pass_limit(config: ServingConfig, pass_bytes: int, ceiling: int, spare_bytes: float) -> PassLimit:
     """The limit for a config. Further passes may take half of the host memory that the plan leaves."""
     planned = config.planned_passes
     if config.max_passes != "auto":
