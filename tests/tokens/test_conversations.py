@@ -1,4 +1,3 @@
-import itertools
 import json
 from typing import get_args
 
@@ -12,8 +11,8 @@ from activation_server.commands.tokens import report_tokens, run
 from activation_server.config import Config, Model
 from activation_server.config.schema import Role
 from activation_server.errors import InputError
-from activation_server.tokens import sequencer
 from tests.tiny import BOS, EOS, byte_tokenizer
+from tests.tokens.conversations import by_role, reference, talk
 from tests.tokens.helpers import (
     chat_ids,
     everything,
@@ -26,21 +25,6 @@ from tests.tokens.helpers import (
     write_texts,
 )
 from tests.tokens.release_cases import CALLS, TURNS
-
-
-def talk(*texts, system=None):
-    turns = [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
-    return [{"role": "system", "content": system}] * (system is not None) + turns
-
-
-def reference(messages, template=TURNS, **options):
-    return byte_tokenizer(chat_template=template).apply_chat_template(messages, **options)["input_ids"]
-
-
-def by_role(sequence):
-    runs = itertools.groupby(zip(sequence.roles, sequence.ids, strict=True), lambda pair: ROLES[pair[0]])
-    decode = byte_tokenizer().decode
-    return [(role, decode([token for _, token in run])) for role, run in runs if role != "template"]
 
 
 @pytest.fixture(scope="module")
@@ -102,37 +86,6 @@ def test_parquet_gives_the_ids_of_json_lines(tmp_path, corpus_of, model, as_json
     assert rows(corpus.train) == sorted(reference(each["messages"]) for each in CALLS)
 
 
-EACH = "{%% for m in %s %%}<{{ m.role }}>\n{{ %s }}\n{%% endfor %%}"
-PADDED = talk("\nuser ", " é 漢\n", system="be\nkind")
-THINKING = talk("q", '<think>\nso\n</think>\n\n"It is" 42.')
-
-
-@pytest.mark.parametrize(
-    ("template", "messages", "expected", "is_shortened"),
-    [
-        (EACH % ("messages", "m.content"), PADDED, ["be\nkind", "\nuser ", " é 漢\n"], False),
-        (EACH % ("messages", "m.content | trim"), PADDED, ["be\nkind", "user", "é 漢"], False),
-        (EACH % ("messages[1:] + messages[:1]", "m.content"), talk("a", "a", system="a"), "aaa", False),
-        ("<system>user a\n" + EACH % ("messages", "m.content"), talk("a", "user"), ["a", "user"], False),
-        (EACH % ("messages", "m.content | tojson"), talk('a "b"\nc'), ['a \\"b\\"\\nc'], False),
-        (EACH % ("messages", "m.content ~ ('!' if 'z' in m.content)"), talk("z", "y"), "zy", False),
-        (EACH % ("messages", "m.content.split('</think>')[-1].lstrip()"), THINKING, ["q", '"It is" 42.'], True),
-        (EACH % ("messages", "m.content"), talk("q") + CALLS[0]["messages"], "q", True),
-        (EACH % ("messages if m.role != 'system'", "m.content"), talk("q", system="s"), "q", True),
-    ],
-)
-@pytest.mark.parametrize("extra", [{}, {"name": "a key that rules out the outline"}])
-def test_roles_are_found_under_any_template(tmp_path, corpus_of, template, messages, expected, is_shortened, extra):
-    messages = [each | extra for each in messages]
-    model = save_weightless(tmp_path / "model", byte_tokenizer(chat_template=template))
-    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}]), models=[model], seq_len=256)
-    roles = [each["role"] for each in messages if each["role"] != "system" or "!= 'system'" not in template]
-    roles = roles[1:] + roles[:1] if "[1:]" in template else roles
-    assert rows(corpus.train) == [reference(messages, template)]
-    assert by_role(corpus.train.get(0)) == list(zip(roles, expected, strict=False))
-    assert ("documents_shortened_by_template" in corpus.counts()) == is_shortened
-
-
 def test_every_path_labels_its_sequences(tmp_path, corpus_of, model):
     talks = write_jsonl(tmp_path / "a.jsonl", [{"messages": talk(f"{n}", "b")} for n in range(9)])
     ids = write_npy(tmp_path / "a.npy", [[BOS, *[5 + n] * 30] for n in range(9)])
@@ -171,18 +124,40 @@ def test_without_concatenate_each_text_starts_a_sequence(read):
     assert rows(corpus.train) == [[BOS, a, EOS], [BOS, b, c, d], [BOS, e, EOS]]
 
 
-def test_a_wholly_rejected_source_stops_before_it_is_all_read(read, monkeypatch):
-    monkeypatch.setattr(sequencer, "_HOPELESS_REJECTIONS", 3)
-    with pytest.raises(InputError, match=r"first 3 documents.*'role' and 'content'"):
-        read(*[{"messages": talk([{"type": "image"}])}] * 9)
-
-
 def test_chat_template_replaces_the_models(tmp_path, base, vocabulary_of):
     (tmp_path / "a.jinja").write_text("{{ messages[0].content }}!")
     assert chat_ids(vocabulary_of(base, chat_template=tmp_path / "a.jinja"), talk("a")).tolist() == ids_of("a!")
     (tmp_path / "b.jinja").write_text("{% for %}")
     with pytest.raises(InputError, match=r"b\.jinja' cannot be read"):
         vocabulary_of(base, chat_template=tmp_path / "b.jinja")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"chat_template": "{{ messages[0].content }}!", "eos_token": "<eos>"},
+        {"chat_template": [{"name": "default", "template": "{{ messages[0].content }}!"}]},
+    ],
+)
+@pytest.mark.parametrize("name", ["chat_template.json", "template.txt"])
+def test_chat_template_may_name_a_json_file(tmp_path, base, vocabulary_of, saved, name):
+    (tmp_path / name).write_text(json.dumps(saved, indent=2), encoding="utf-8-sig")
+    assert chat_ids(vocabulary_of(base, chat_template=tmp_path / name), talk("a")).tolist() == ids_of("a!")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.json", '{"eos_token": "<eos>"}', "no template that writes the messages"),
+        ("a.json", '{"chat_template": "{{ messages', "Unterminated string"),
+        ("a.jinja", "chatml", "no template that writes the messages"),
+        ("a.yaml", "name: mine\nchat_template: |\n  {{ messages }}", "among other settings"),
+    ],
+)
+def test_a_file_that_is_no_template_is_refused(tmp_path, base, vocabulary_of, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=cause):
+        vocabulary_of(base, chat_template=tmp_path / name)
 
 
 def test_special_tokens_may_be_added_but_every_model_needs_the_id(tmp_path, base, vocabulary_of, caplog):

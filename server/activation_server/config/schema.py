@@ -11,6 +11,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    JsonValue,
     field_validator,
     model_validator,
 )
@@ -64,6 +65,8 @@ class Source(Table):
     tokenizer: Name | None = None
     """The tokenizer that made these token ids, which must be the models' own. By default, a sample is checked."""
 
+    template_args: dict[str, JsonValue] | None = None
+    """Variables for the chat template, such as enable_thinking. A record's own take precedence."""
     roles: Annotated[list[Role], Field(min_length=1)] | None = None
     """Serve only these roles' tokens. The models still see the whole conversation."""
     truncate: bool = False

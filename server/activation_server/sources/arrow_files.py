@@ -15,10 +15,12 @@ from activation_server.sources.documents import (
     MAX_CHARACTERS,
     Document,
     find_column,
+    may_have_turns,
     other_columns,
     read_record,
     too_long,
 )
+from activation_server.sources.messages import ROLE_KEYS
 from activation_server.sources.records import read_by_shape
 
 Batches = Iterator[tuple[Any, int]]
@@ -92,7 +94,8 @@ def _wanted_columns(schema: Any, column: str, has_nulls: bool) -> list[str]:
     """Where `column` is null, a row's data may be in any other column of text or of lists."""
     sides = other_columns(schema.names, column)
     texts = [field.name for field in schema if has_nulls and _is_text_or_list(field.type)]
-    return list(dict.fromkeys([column, *sides, *texts]))
+    turns = [field.name for field in schema if may_have_turns(column) and _has_roles(field.type)]
+    return list(dict.fromkeys([column, *sides, *texts, *turns]))
 
 
 def _narrowed(batch: Any, column: str) -> Any:
@@ -101,6 +104,12 @@ def _narrowed(batch: Any, column: str) -> Any:
 
 def _is_text_or_list(kind: Any) -> bool:
     return _plain_type(kind) in (pa.string(), pa.large_string()) or isinstance(kind, pa.ListType | pa.LargeListType)
+
+
+def _has_roles(kind: Any) -> bool:
+    """Whether it is the type of a message, or of a list of them."""
+    kind = getattr(kind, "value_type", kind)
+    return pa.types.is_struct(kind) and any(field.name in ROLE_KEYS for field in kind)
 
 
 def _plain_type(kind: Any) -> Any:

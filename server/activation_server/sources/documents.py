@@ -1,7 +1,6 @@
 """What every kind of source gives: documents, in a seeded order that can be taken up part way."""
 
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +9,20 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from activation_server.errors import InputError
-from activation_server.sources.conversations import Conversation, answer_column, read_conversation, side_columns
+from activation_server.sources.conversations import (
+    CONVERSATION_COLUMNS,
+    Conversation,
+    answer_column,
+    read_conversation,
+    side_columns,
+)
 
 ATTENTION_COLUMN = "attention_mask"
 MAX_CHARACTERS = 32_000_000
 """In one document. A tokenizer takes over 100 bytes of memory for each, and a text cut in two may give other ids."""
 MAX_RECORD_CHARACTERS = 2 * MAX_CHARACTERS
 """In one line or record of a file, with its markup and its other columns. No more of it is read."""
-_LIST_COLUMNS = ("input_ids", "tokens", "token_ids", "messages", "conversation", "conversations")
+_LIST_COLUMNS = ("input_ids", "tokens", "token_ids", *CONVERSATION_COLUMNS)
 _USUAL_COLUMNS = ("text", "content", *_LIST_COLUMNS)
 
 Kind = Literal["text", "conversation", "tokens"]
@@ -53,8 +58,8 @@ class Document:
     """Its file and line, or its row, for messages."""
     padding: int | None = None
     """How many ids its attention mask removed, if it had one."""
-    tools: list[Any] | None = None
-    """Those that a conversation's assistant may call."""
+    conversation: Conversation | None = None
+    """A conversation's messages again, with all else that its template is given."""
     fault: str | None = None
     """Why it has no value, if it is not empty but could not be read."""
 
@@ -63,10 +68,6 @@ class Document:
         if isinstance(self.value, list):
             return "conversation"
         return "tokens" if isinstance(self.value, np.ndarray) else "text"
-
-    @property
-    def conversation(self) -> Conversation:
-        return Conversation(self.value if isinstance(self.value, list) else [], self.tools)
 
     @property
     def size(self) -> int:
@@ -78,12 +79,12 @@ class Document:
         return len(self.value or "")
 
     def digest(self) -> bytes:
+        if self.conversation:
+            return self.conversation.digest()
         if isinstance(self.value, np.ndarray):
             content = self.value.astype("<i8").tobytes()
-        elif isinstance(self.value, list):
-            content = json.dumps([(turn.get("role"), turn.get("content")) for turn in self.value], default=str).encode()
         else:
-            content = (self.value or "").encode(errors="surrogatepass")
+            content = str(self.value or "").encode(errors="surrogatepass")
         return hashlib.sha256(content).digest()
 
 
@@ -142,22 +143,26 @@ def find_column(names: Sequence[str], wanted: str | None, where: str, advice: st
     raise InputError(f"{listed}, and none has a usual name.{advice} Set column, or use one of {list(_USUAL_COLUMNS)}.")
 
 
+def may_have_turns(column: str) -> bool:
+    """Whether turns of a conversation may lie beside this column. Beside text or token ids, none are looked for."""
+    return _plain(column) in CONVERSATION_COLUMNS or _plain(column) not in _USUAL_COLUMNS
+
+
 def other_columns(names: Sequence[str], column: str) -> list[str]:
     """Those to read beside `column`, for `read_record`."""
-    sides = side_columns(names, with_question=_plain(column) not in _USUAL_COLUMNS)
+    sides = side_columns(names, with_turns=may_have_turns(column))
     return [name for name in names if name != column and (name == ATTENTION_COLUMN or name in sides)]
 
 
 def read_record(value: object, record: Mapping[str, Any], column: str, wanted: str | None, where: str) -> Document:
     """`record` has `column` and its `other_columns` as JSON would hold them. `value` is the cell as it is stored."""
-    is_answer = wanted is None and _plain(column) not in _USUAL_COLUMNS
     if isinstance(value, np.ndarray) or value is None or (isinstance(value, str) and not value.strip()):
         return make_document(value, column, where, record.get(ATTENTION_COLUMN))
-    sides = {name: record[name] for name in other_columns(list(record), column)}
-    conversation = read_conversation(record[column], sides, is_answer)
+    others = {name: cell for name, cell in record.items() if name != column}
+    conversation = read_conversation(record[column], others, _plain(column) not in _USUAL_COLUMNS, not wanted, where)
     if conversation is None:
         return make_document(value, column, where, record.get(ATTENTION_COLUMN))
-    return Document(conversation.messages, where, tools=conversation.tools)
+    return Document(conversation.messages, where, conversation=conversation)
 
 
 def make_document(value: object, column: str, where: str, attention: object = None) -> Document:
@@ -178,8 +183,6 @@ def make_document(value: object, column: str, where: str, attention: object = No
     if isinstance(value, list | np.ndarray):
         if not len(value):
             return EMPTY
-        if all(isinstance(item, dict) for item in value):
-            return Document(list(value), where)
         if _is_ids(value):
             return _token_row(np.asarray(value, dtype=np.int64 if isinstance(value, list) else None), attention, where)
     raise InputError(

@@ -1,14 +1,18 @@
 """Turns a conversation into text, as `apply_chat_template` does, and says whose each character is."""
 
 import functools
+import json
+import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from activation_server.errors import InputError, one_line
-from activation_server.sources.conversations import Conversation, Message
+from activation_server.sources.conversations import Conversation
+from activation_server.sources.messages import Message, fault_in, parsed
 from activation_server.storage.digests import digest_json
-from activation_server.tokens.roles import Outline, RoleFinder
+from activation_server.tokens.roles import RoleFinder
 
 # Some templates write the time, which would change the stream overnight. This macro shadows their clock with Llama 3's
 # own default date. (transformers does not let a function through as a template variable.)
@@ -16,6 +20,7 @@ _DATE = {"Y": "2024", "y": "24", "B": "July", "b": "Jul", "m": "07", "-m": "7", 
 _DATE |= {"a": "Fri", "H": "00", "M": "00", "S": "00"}
 _FILL_DATE = "".join(f" | replace('%{code}', '{value}')" for code, value in _DATE.items())
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILL_DATE + " }}{% endmacro %}\n"
+_PROBE_CALL = {"id": "probe0001", "type": "function", "function": {"name": "probe", "arguments": {"key": "4217"}}}
 
 
 class Rendering(NamedTuple):
@@ -25,7 +30,7 @@ class Rendering(NamedTuple):
     roles: np.ndarray
     """uint8, one for each character."""
     is_whole: bool
-    """False if the template left out some of a message, a tool call or the tools."""
+    """False if the template left out some of a message, a tool call, the tools or the documents."""
 
 
 class ChatTemplate:
@@ -37,40 +42,70 @@ class ChatTemplate:
         self.digest = digest_json([jinja, tokenizer.special_tokens_map])
         self._named = jinja if isinstance(jinja, dict) else {"default": jinja}
         self._finder = RoleFinder("".join(self._named.values()))
-        self._outline = functools.lru_cache(256)(lambda roles: Outline(roles, functools.partial(self._apply, None)))
+        self._words = set(re.findall(r"\w+", " ".join(self._named.values())))
+
+    def knows(self, variable: str) -> bool:
+        """False if the template never names the variable, so that its value can change nothing."""
+        return variable in self._words
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
-        # A template would write a missing or structured content as nothing, or as Python's repr.
-        if not conversation.messages or not all(map(_is_message, conversation.messages)):
-            raise InputError("a conversation must be a list of messages, each with a text 'role' and 'content'.")
-        return self._apply(conversation.tools, conversation.messages, add_generation_prompt)
+        if fault := fault_in(conversation.messages):
+            raise InputError(f"the conversation cannot be read: {fault}")
+        return self._apply(conversation, self._fitted(conversation.messages), add_generation_prompt)
 
     def label(self, conversation: Conversation, text: str) -> Rendering:
         """`text` is `render(conversation)`."""
-        messages, tools = conversation
-        is_plain = not tools and all(message.keys() == {"role", "content"} for message in messages)
-        found = is_plain and self._outline(tuple(message["role"] for message in messages)).label(messages, text)
-        roles, is_whole = found or self._finder.label(messages, text, functools.partial(self._apply, tools))
-        return Rendering(text, roles, is_whole and all(_tool_name(tool) in text for tool in tools or []))
+        render = functools.partial(self._apply, conversation)
+        roles, is_whole = self._finder.label(self._fitted(conversation.messages), text, render)
+        has_tools = all(_tool_name(tool) in text for tool in conversation.tools or [])
+        has_documents = "documents" not in (conversation.template_args or {}) or self.knows("documents")
+        return Rendering(text, roles, is_whole and has_tools and has_documents)
 
-    def _apply(self, tools: list[Any] | None, messages: list[Message], opens_reply: bool = False) -> str:
+    def respells(self, messages: list[Message]) -> bool:
+        """Whether some tool call's arguments are stored in a form that this template does not write."""
+        return self._fitted(messages) != messages
+
+    def _apply(self, conversation: Conversation, messages: list[Message], opens_reply: bool = False) -> str:
+        """Renders `messages` with the conversation's tools and variables."""
+        given = (conversation.template_args or {}).items()
+        variables = {"add_generation_prompt": opens_reply} | {name: value for name, value in given if self.knows(name)}
+        tools = variables["tools"] = conversation.tools or variables.get("tools")
         try:
             jinja = _STOPPED_CLOCK + self._named["tool_use" if tools and "tool_use" in self._named else "default"]
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=jinja, tokenize=False, add_generation_prompt=opens_reply
-            )
+            return self.tokenizer.apply_chat_template(messages, chat_template=jinja, tokenize=False, **variables)
         except Exception as error:  # A template can raise anything.
             raise InputError(
                 f"the chat template rejects the conversation: {one_line(error)!r}. "
                 "Set chat_template to a Jinja file that takes it."
             ) from error
 
+    def _fitted(self, messages: list[Message]) -> list[Message]:
+        """Arguments are stored as an object or as a string of JSON, and some templates write only one of the two."""
+        return [
+            message | {"tool_calls": [_spelled(call, self._only_form) for call in message["tool_calls"]]}
+            if isinstance(message.get("tool_calls"), list) and self._only_form
+            else message
+            for message in messages
+        ]
 
-def _is_message(message: object) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+    @functools.cached_property
+    def _only_form(self) -> type | None:
+        forms = []
+        for form in (dict, str):
+            call: Message = {"role": "assistant", "content": "", "tool_calls": [_spelled(_PROBE_CALL, form)]}
+            with suppress(InputError):
+                if "4217" in self._apply(Conversation([]), [{"role": "user", "content": "a"}, call]):
+                    forms.append(form)
+        return forms[0] if len(forms) == 1 else None
+
+
+def _spelled(call: Any, form: type) -> Any:
+    """The call with its arguments as a `dict`, or as a `str` of JSON."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or isinstance(arguments := function.get("arguments", form()), form):
+        return call
+    arguments = json.dumps(arguments, ensure_ascii=False, default=str) if form is str else parsed(arguments or "{}")
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def _tool_name(tool: Any) -> str:

@@ -89,7 +89,7 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
     sequencers = [Sequencer(config, vocabulary, source, index) for index, source in enumerate(config.data)]
     surveys = [survey(config, vocabulary, *pair) for pair in zip(sequencers, training, strict=True)]
     for source, documents, found in zip(config.data, training, surveys, strict=True):
-        check_keys(source, found)
+        check_keys(source, found, vocabulary)
         if not source.tokenizer and not documents.tokenizer:  # A named one was compared whole.
             check_ids(source, found, config.models[config.tokenizer_model or 0].name)
     packing = any(map(needs_packing, config.data, surveys)) if config.packing is None else config.packing

@@ -8,7 +8,9 @@ import numpy as np
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
+from activation_server.sources.conversations import Conversation
 from activation_server.sources.documents import ATTENTION_COLUMN, MAX_CHARACTERS, Document, Kind, too_long
+from activation_server.sources.messages import fault_in
 from activation_server.tokens.chat_template import Rendering
 from activation_server.tokens.roles import ROLES, TEMPLATE_ROLE, TEXT_ROLE, UNKNOWN_ROLE
 from activation_server.tokens.sequences import TokenSequence
@@ -61,18 +63,19 @@ class Sequencer:
     ) -> tuple[list[Segment], np.ndarray]:
         """Packs text behind `tail`. Returns the finished segments, and the text that does not yet fill one."""
         segments: list[Segment] = []
-        texts, renderings = [], []
+        texts: list[str] = []
+        renderings: list[Rendering] = []
         for document in documents:
             if isinstance(document.value, np.ndarray):
                 ids = self.unpad(document, counts)
                 segments += [self.token_segment(ids, number) for number in range(self.count_segments(ids))]
                 continue
-            if (text := self._text_of(document, counts)) is None:
-                continue
-            if isinstance(document.value, str):
-                texts.append(text)
-            else:
-                renderings.append(self._label(document, text, counts))
+            if document.value is None:
+                self.count_unread(document, counts)
+            elif document.conversation:
+                renderings += filter(None, [self._render(document, document.conversation, counts)])
+            elif self._is_unicode(document, str(document.value), counts):
+                texts.append(str(document.value))
         for ids, roles in self._vocabulary.encode_with_roles(renderings):
             segments += self._conversation_segments(ids, roles, counts)
 
@@ -235,35 +238,27 @@ class Sequencer:
             start = max(0, start - 1)
         return ids[start:end]
 
-    def _text_of(self, document: Document, counts: Counter[str]) -> str | None:
-        if document.value is None:
-            self.count_unread(document, counts)
-            return None
-        template = None
+    def _render(self, document: Document, conversation: Conversation, counts: Counter[str]) -> Rendering | None:
+        """None if the conversation is skipped."""
         try:
-            if document.kind == "conversation":
-                template = self._vocabulary.template()
-            text = template.render(document.conversation) if template else str(document.value)
-            text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        except UnicodeEncodeError as error:
-            self._reject(document, "documents_not_unicode", error, counts)
-            return None
+            template = self._vocabulary.template()
         except InputError as error:
-            if template is None:
-                raise InputError(f"{document.where} is a conversation, but {error}") from error
+            raise InputError(f"{document.where} is a conversation, but {error}") from error
+        if fault := fault_in(conversation.messages):
+            self._reject(document, "documents_not_text", fault, counts)
+            return None
+        variables = (self.source.template_args or {}) | (conversation.template_args or {})
+        conversation = conversation._replace(template_args=variables)
+        try:
+            text = template.render(conversation)
+        except InputError as error:
             self._reject(document, "documents_rejected_by_template", error, counts)
             return None
         if len(text) > MAX_CHARACTERS:  # A conversation's length is known only now.
             raise too_long(document.where)
-        return text
-
-    def _reject(self, document: Document, cause: str, error: Exception | str, counts: Counter[str]) -> None:
-        counts[cause] += 1
-        self.first_rejection = self.first_rejection or f"The {document.where} was skipped: {error}"
-        self._warn("rejection", f"{self.first_rejection} Others like it are only counted.")
-
-    def _label(self, document: Document, text: str, counts: Counter[str]) -> Rendering:
-        rendering = self._vocabulary.template().label(document.conversation, text)
+        if not self._is_unicode(document, text, counts):
+            return None
+        rendering = template.label(conversation, text)
         if not rendering.is_whole:
             counts["documents_shortened_by_template"] += 1
             self._warn(
@@ -272,3 +267,17 @@ class Sequencer:
                 "To keep it, set chat_template to a Jinja file that writes it. Others like it are only counted.",
             )
         return rendering
+
+    def _is_unicode(self, document: Document, text: str, counts: Counter[str]) -> bool:
+        """JSON can spell half of a surrogate pair, which no tokenizer takes. Such a document is skipped."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            self._reject(document, "documents_not_unicode", error, counts)
+            return False
+        return True
+
+    def _reject(self, document: Document, cause: str, error: Exception | str, counts: Counter[str]) -> None:
+        counts[cause] += 1
+        self.first_rejection = self.first_rejection or f"The {document.where} was skipped: {error}"
+        self._warn("rejection", f"{self.first_rejection} Others like it are only counted.")

@@ -6,7 +6,7 @@ from collections import Counter
 from activation_server.config import Source
 from activation_server.errors import InputError
 
-CAUSES = ("documents_without_column", "documents_rejected_by_template", "documents_not_unicode")
+CAUSES = ("documents_without_column", "documents_rejected_by_template", "documents_not_unicode", "documents_not_text")
 
 _DEVIATIONS = 4
 _SPARE_CLUSTERS = 3

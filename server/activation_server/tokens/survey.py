@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
+from activation_server.sources.conversations import Conversation
 from activation_server.sources.documents import Document, Documents
+from activation_server.sources.messages import TEXT_KEYS
 from activation_server.sources.tables import IndexedDocuments
 from activation_server.storage import outages
 from activation_server.storage.notes import Note
@@ -20,8 +22,8 @@ HEAD_DOCUMENTS = 128
 HEAD_BYTES = 1 << 20
 _HEAD_RECORDS = 4096  # Empty ones included.
 
-READING_VERSION = 2
-"""Of the way in which records become conversations."""
+READING_VERSION = 3
+"""Of the way in which records become conversations. `_oldest_reading` says what it changed."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Survey:
 
     kinds: list[str]
     reading: int | None
-    """The version of the reading, for the fingerprint. None if there is no conversation among the documents."""
+    """For the fingerprint: the oldest reading that gave these conversations today's rows. None if there are none."""
     has_short_rows: bool
     """The token rows among them average under half of `seq_len`, without their padding."""
     has_foreign_ids: bool
@@ -40,14 +42,15 @@ class Survey:
 def survey(config: Config, vocabulary: Vocabulary, sequencer: Sequencer, documents: Documents) -> Survey:
     """The survey of streamed files is kept in `state_dir`, so that a restart need not read them."""
     if isinstance(documents, IndexedDocuments):
-        return _survey(vocabulary, sequencer, (documents.row(index) for index in range(documents.size)))[0]
-    keys = sequencer.source.model_dump(include={"column", "separator", "sample_by", "quoting", "truncate"})
-    subject = [READING_VERSION, documents.identity, keys, config.seq_len, vocabulary.fingerprint()]
-    note = Note(config.state_dir, "survey", [*subject, vocabulary.chat_digest], folder="surveys")
+        return _survey(config, vocabulary, sequencer, (documents.row(index) for index in range(documents.size)))[0]
+    keys = sequencer.source.model_dump(include={"column", "separator", "sample_by", "quoting", "truncate", "roles"})
+    keys |= config.model_dump(include={"seq_len", "validation_rows"})
+    subject = [READING_VERSION, documents.identity, keys, vocabulary.fingerprint(), vocabulary.chat_digest]
+    note = Note(config.state_dir, "survey", subject, folder="surveys")
     if saved := note.read():
         return Survey(**saved)
     records = (document for document, _ in documents.unshuffled())  # type: ignore[attr-defined]
-    found, is_sound = _survey(vocabulary, sequencer, records)
+    found, is_sound = _survey(config, vocabulary, sequencer, records)
     if is_sound:
         note.write(asdict(found))
     return found
@@ -69,10 +72,18 @@ def check_ids(source: Source, found: Survey, model: str) -> None:
         )
 
 
-def check_keys(source: Source, found: Survey) -> None:
+def check_keys(source: Source, found: Survey, vocabulary: Vocabulary) -> None:
     """Refuses keys that do not fit the kinds of document that the source begins with."""
     if found.kinds and not source.concatenate and "text" not in found.kinds:
         raise InputError(f"{source.label} does not begin with text, so concatenate would have no effect. Leave it out.")
+    if source.template_args and found.kinds and "conversation" not in found.kinds:
+        raise InputError(f"{source.label} does not begin with conversations, so template_args would have no effect.")
+    for name in source.template_args or {}:
+        if found.kinds and not vocabulary.template().knows(name):
+            raise InputError(
+                f"{source.label} has {name!r} in its template_args, but the chat template has no such variable, so it "
+                "would have no effect. Check its spelling, or leave it out."
+            )
     possible: dict[str, Sequence[str]] = {"text": ["text"], "tokens": ["unknown"], "conversation": source.roles or []}
     if source.roles and found.kinds and not any(set(possible[kind]) & set(source.roles) for kind in found.kinds):
         raise InputError(
@@ -82,7 +93,7 @@ def check_keys(source: Source, found: Survey) -> None:
 
 
 def _survey(
-    vocabulary: Vocabulary, sequencer: Sequencer, records: Generator[Document, None, None]
+    config: Config, vocabulary: Vocabulary, sequencer: Sequencer, records: Generator[Document, None, None]
 ) -> tuple[Survey, bool]:
     """The survey, and whether it met no fault in the data."""
     head: list[Document] = []
@@ -103,6 +114,22 @@ def _survey(
             raise
         is_sound = False  # The stream meets the fault in its own time.
     kinds: list[str] = sorted({document.kind for document in head})
-    reading = READING_VERSION if "conversation" in kinds else None
+    conversations = [document.conversation for document in head if document.conversation]
+    reading = max((_oldest_reading(config, vocabulary, sequencer.source, each) for each in conversations), default=None)
     is_short = 2 * sum(map(len, rows)) < len(rows) * sequencer.seq_len
     return Survey(kinds, reading, is_short, are_foreign(vocabulary, rows)), is_sound
+
+
+def _oldest_reading(config: Config, vocabulary: Vocabulary, source: Source, conversation: Conversation) -> int:
+    """2 if release 0.2 surely gave this conversation the same rows, so that its states still hold. Otherwise 3."""
+    messages, variables = conversation.messages, conversation.template_args or {}
+    has_calls = any(message.get("tool_calls") for message in messages)
+    has_reasoning = any(message.get(key) for message in messages for key in TEXT_KEYS if key != "content")
+    changes = [
+        source.roles and has_calls,  # Where a call ends.
+        config.validation_rows and (has_calls or has_reasoning),  # What counts as a copy of a held-out conversation.
+    ]
+    with suppress(InputError):  # There may be no template, which the stream will report.
+        template = vocabulary.template()
+        changes += [any(map(template.knows, variables)), template.respells(messages)]
+    return 3 if any(changes) else conversation.reading

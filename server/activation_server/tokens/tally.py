@@ -13,6 +13,7 @@ REMEDIES = {
     "documents_rejected_by_template": "Set chat_template to a Jinja file that takes these conversations.",
     "documents_shortened_by_template": "Set chat_template to a Jinja file that writes reasoning, tools and every role.",
     "documents_not_unicode": "Mend the program that cut the text within a character.",
+    "documents_not_text": "Remove images, sounds and malformed turns from these conversations.",
     "documents_held_out": "Lower validation_rows, or set validation_split.",
     "tokens_skipped_positions": "Lower skip_positions, or use longer documents.",
     "tokens_truncated": "Raise seq_len, or leave truncate out.",

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -56,16 +57,25 @@ def adapted_tokenizer(checkpoint: Checkpoint, base: Any) -> Any:
     return tokenizer
 
 
-def read_template(path: Path) -> str:
+def read_template(path: Path) -> str | dict[str, str]:
+    """A file of Jinja, or a JSON file that has it under `chat_template`, as `tokenizer_config.json` does."""
     import jinja2
     from transformers.utils.chat_template_utils import render_jinja_template
 
     try:
-        template = path.expanduser().read_text(encoding="utf-8-sig")
-        render_jinja_template([], chat_template=template)
-    except (OSError, UnicodeDecodeError, jinja2.TemplateSyntaxError) as error:
+        text = path.expanduser().read_text(encoding="utf-8-sig")
+        is_json = path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', text)
+        template = _saved_template(json.loads(text)) if is_json else text
+        for jinja in template.values() if isinstance(template, dict) else [template]:
+            if not isinstance(jinja, str) or not re.search(r"\{[{%].*messages", jinja, re.DOTALL):
+                raise ValueError("it holds no template that writes the messages")
+            if re.search(r"""^["']?chat_template["']?\s*[:=]""", jinja, re.MULTILINE):
+                raise ValueError("it has the template among other settings")
+            render_jinja_template([], chat_template=jinja)
+    except (OSError, ValueError, KeyError, TypeError, jinja2.TemplateSyntaxError) as error:
         raise InputError(
-            f"chat_template {str(path)[:200]!r} cannot be read ({one_line(error)[:200]}). Name a UTF-8 file of Jinja."
+            f"chat_template {str(path)[:200]!r} cannot be read ({one_line(error)[:200]}). Name a UTF-8 file of Jinja, "
+            "or a JSON file with the key 'chat_template'."
         ) from error
     return template
 
@@ -105,5 +115,10 @@ def _template_in(folder: Path) -> Any:
         return (folder / "chat_template.jinja").read_text(encoding="utf-8")
     if not (folder / "tokenizer_config.json").is_file():
         return None
-    saved = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template")
+    return _saved_template(json.loads((folder / "tokenizer_config.json").read_bytes()))
+
+
+def _saved_template(settings: Any) -> Any:
+    """One template, or several by name."""
+    saved = settings.get("chat_template") if isinstance(settings, dict) else settings
     return {each["name"]: each["template"] for each in saved} if isinstance(saved, list) else saved
