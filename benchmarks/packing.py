@@ -34,7 +34,8 @@ def harvest_rate(folder: Path, name: str, lengths: np.ndarray, packing: bool) ->
     (path := folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     sizes = {"seq_len": SEQ_LEN, "batch_size": 1024, "buffer_mult": 2, "norm_batches": 1, "epochs": "forever"}
     place = {"device": "cpu", "dtype": DTYPE_NAME, "state_dir": folder, "packing": packing}
-    config = validate({"models": MODELS[:1], "hook_point": HOOK, "data": [str(path)]} | sizes | place)
+    data = [{"path": str(path), "tokenizer": MODELS[0]}]  # Random ids would be taken for another tokenizer's.
+    config = validate({"models": MODELS[:1], "hook_point": HOOK, "data": data} | sizes | place)
     steps = set_up_live(config).read(BEGINNING)
 
     def rows_per_second() -> float:

@@ -14,4 +14,4 @@ def test_every_shipped_config_validates_and_gemmas_has_the_sizes_that_its_commen
     assert [model.name for model in gemma.models] == ["google/gemma-2-2b", "google/gemma-2-2b-it"]
     assert gemma.hook_point == ["blocks.14.hook_resid_pre"]
     assert (gemma.batch_size, gemma.n_sites, gemma.capacity) == (4096, 2, 524_288)
-    assert configs["gemma-2-2b-chat"].packing and not gemma.packing
+    assert configs["gemma-2-2b-chat"].data[1].truncate
