@@ -91,7 +91,7 @@ def test_an_attention_with_arithmetic_of_its_own_stays_eager(dtype, first_odd_bl
         assert_close(next_token_losses(harvester, 0, ids).mean(), model(labels, labels=labels).loss.detach())
 
 
-def test_a_block_whose_sums_do_not_hold_gets_no_sites_inside(tmp_path, monkeypatch):
+def test_a_block_whose_sums_do_not_hold_gets_only_the_sites_that_need_none(tmp_path, monkeypatch):
     def forward(self, hidden_states, **kwargs):
         hidden_states = hidden_states + self.self_attn(self.input_layernorm(hidden_states), **kwargs)[0].tanh()
         return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
@@ -99,7 +99,8 @@ def test_a_block_whose_sums_do_not_hold_gets_no_sites_inside(tmp_path, monkeypat
     monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", forward)
 
     with pytest.raises(
-        InputError, match=r"no hook_point 'blocks.1.hook_attn_out'.*it has hook_in, hook_out, hook_resid"
+        InputError,
+        match=r"no hook_point 'blocks.1.hook_attn_out'.*it has hook_in, hook_mlp_in, hook_out, hook_resid_mid",
     ):
         harvester_for([tiny.save_model(tmp_path)], ["blocks.1.hook_attn_out", "model.layers.1"])
 

@@ -11,6 +11,18 @@ from activation_server.models.taps import Target
 BLOCK_ENDS = {"hook_resid_pre": True, "hook_in": True, "hook_resid_post": False, "hook_out": False}
 """The names that any block has, and whether each is its input."""
 
+# The usual names of the norm before the MLP, most telling first.
+_MLP_NORMS = ("pre_feedforward_layernorm", "pre_ff_layernorm", "pre_mlp_layernorm", "post_attention_layernorm")
+
+
+def aliases_by_norm(block: str, module: Any) -> dict[str, Target]:
+    """For a block that is more than a sum of an attention and an MLP, and still has the usual two norms."""
+    children = dict(module.named_children())
+    if "input_layernorm" not in children or not (norm := next((name for name in _MLP_NORMS if name in children), None)):
+        return {}
+    path = f"{block}.{norm}"
+    return {"hook_mlp_in": Target(path, True), "hook_resid_mid": Target(path, True, is_residual=True)}
+
 
 def block_aliases(block: str, structure: Structure | None) -> dict[str, Target]:
     """By what follows `blocks.N.`."""

@@ -102,13 +102,13 @@ def register_attention() -> None:
     AttentionMaskInterface.register("sdpa", unread_sdpa_mask)
 
 
-def blank_mask(ids: torch.Tensor) -> torch.Tensor:
+def blank_mask(ids: torch.Tensor, attention: str) -> torch.Tensor:
     """An `attention_mask` that hides nothing, for a model's own attention.
 
     With no mask, transformers waits for the GPU to look for packed sequences. With an unmarked one, SDPA's mask waits
     to look for padding.
     """
-    mask: Any = torch.ones_like(ids, dtype=torch.bool)
+    mask: Any = torch.ones_like(ids, dtype=torch.bool if attention == "sdpa" else None)  # A cast would lose the mark.
     mask.is_blank = True
     return mask
 

@@ -41,9 +41,7 @@ class BridgeModel:
     """One whole model inside TransformerLens's bridge, which stops after the deepest hook's block."""
 
     can_pack = is_compiled = False
-    summary = (
-        "whole, through TransformerLens, because a hook needs that; eager attention; not compiled; cannot be packed"
-    )
+    summary = "through TransformerLens, as the fast path lacks a hook; eager attention; not compiled; cannot be packed"
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype

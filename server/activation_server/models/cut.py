@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from activation_server.errors import InputError
-from activation_server.models.aliases import BLOCK_ENDS, block_aliases, block_sums
+from activation_server.models.aliases import BLOCK_ENDS, aliases_by_norm, block_aliases, block_sums
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.hooks import Hook
 from activation_server.models.structure import Structure, find_structures
@@ -76,7 +76,7 @@ def plan_cut(checkpoint: Checkpoint, sizes: dict[str, int], is_whole: bool) -> C
             paths = {hook: path for hook in hooks for number, path in enumerate(blocks) if hook.block == number}
             inside = {path for hook, path in paths.items() if not hook.is_path and hook.point not in BLOCK_ENDS}
             structures = find_structures(model, inside) if inside else {}
-            targets |= _named_targets(checkpoint, paths, structures)
+            targets |= _named_targets(model, checkpoint, paths, structures)
             widths, ran = _probe(model, checkpoint, targets, is_whole)
     except InputError as error:
         if not any(hook.is_path for hook in hooks):
@@ -92,12 +92,16 @@ def plan_cut(checkpoint: Checkpoint, sizes: dict[str, int], is_whole: bool) -> C
 
 
 def _named_targets(
-    checkpoint: Checkpoint, paths: dict[Hook, str], structures: dict[str, Structure]
+    model: Any, checkpoint: Checkpoint, paths: dict[Hook, str], structures: dict[str, Structure]
 ) -> dict[str, Target]:
     """For the hooks that have TransformerLens's names. `paths` has the block of each that is in one."""
     targets = {}
     for hook in (hook for hook in checkpoint.hooks if not hook.is_path):
-        aliases = block_aliases(paths[hook], structures.get(paths[hook])) if hook in paths else {}
+        aliases = {}
+        if block := paths.get(hook):
+            aliases = block_aliases(block, structures.get(block))
+            if block not in structures:
+                aliases |= aliases_by_norm(block, model.get_submodule(block))
         if hook.point not in aliases:
             others = f" In that block it has {', '.join(sorted(aliases))}, and any module path." if aliases else ""
             raise NeedsBridge(f"The fast path has no hook_point {hook.name!r} in {checkpoint.label}.{others}")

@@ -203,7 +203,7 @@ class CutModel:
         if batch.is_packed:
             inputs["position_ids"] = batch.upload(batch.positions, self.device)
         if self._attention.name in ("sdpa", "eager") and not self._recurrent:  # Recurrent layers wait to read a mask.
-            inputs["attention_mask"] = blank_mask(inputs["input_ids"])
+            inputs["attention_mask"] = blank_mask(inputs["input_ids"], self._attention.name)
         return inputs
 
     def _read(self, hooks: list[str], batch: TokenBatch) -> list[torch.Tensor]:
