@@ -13,7 +13,7 @@ from validation import Validation
 
 SHOWN_ROLES = ("text", "template", "user", "assistant")
 BEFORE, AFTER = 24, 8  # Tokens around the highest.
-CHOICE = "Two from each end of the histogram and two from its middle, with their highest validation activations."
+CHOICE = "The two that lean most to each site and the two most even, with their highest validation activations."
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; color: #1c1c1c; }
 table { border-collapse: collapse; } td, th { padding: .2em 1.2em .2em 0; text-align: left; }
@@ -46,20 +46,20 @@ def context(tokens: list[str], values: list[float], position: int, highest: floa
 
 
 @torch.no_grad()
-def latent_sections(model: Crosscoder, latents: dict[int, float], found: Validation, server: BufferClient) -> list[str]:
-    """`latents` has each one's relative norm."""
+def latent_sections(model: Crosscoder, latents: dict[int, str], found: Validation, server: BufferClient) -> list[str]:
+    """`latents` has each one's relative norms, in words."""
     ids = found.top_places[:, list(latents), 0].unique().tolist()
     tokens = {id: server.sequence(id).tokens for id in ids}
     values: dict[int, Tensor] = {}  # [positions, latents] for each sequence.
     for block in server.sequences(ids=ids):
-        fired = model.encode(block.acts.flatten(0, 1)).unflatten(0, block.served.shape) * block.served[..., None]
+        fired = model.encode(block.site_acts) * block.served[..., None]
         values |= dict(zip(block.sequence.tolist(), fired.cpu(), strict=True))
     sections = []
     for latent, relative in latents.items():
         rates = found.firing_rates(latent, server.info.roles)
         often = ", ".join(f"{rates[role]:.1%} of {role} tokens" for role in SHOWN_ROLES if role in rates)
         sections.append(
-            f"<h3>Latent {latent}</h3><p>Relative norm {relative:.2f}. {often and f'It fires on {often}.'}</p>"
+            f"<h3>Latent {latent}</h3><p>Relative norms {relative}. {often and f'It fires on {often}.'}</p>"
         )
         for id, position in found.top_places[:, latent].tolist():
             highest = float(found.top_values[0, latent])

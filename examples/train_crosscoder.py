@@ -1,4 +1,4 @@
-"""Trains a crosscoder on a server's two sites, alone or under torchrun. Run it again to continue."""
+"""Trains a crosscoder on all of a server's sites, alone or under torchrun. Run it again to continue."""
 
 import argparse
 import json
@@ -84,14 +84,14 @@ def train(buffer: BufferClient, args: argparse.Namespace) -> Crosscoder:
     if checkpoint := load_checkpoint(path, settings):
         buffer.load_state_dict(checkpoint["stream"])
     info = buffer.info
-    if len(info.sites) != 2:
-        sys.exit(f"error: this compares two sites, and the server has {len(info.sites)}.")
+    if len(info.sites) < 2:
+        sys.exit("error: this compares two sites or more, and the server has one.")
     if info.validation_rows < args.batch_size:
         sys.exit(f"error: the server has {info.validation_rows} validation_rows. Give it at least {args.batch_size}.")
 
     torch.manual_seed(args.seed)  # So every rank starts from the same weights.
-    model = Crosscoder(len(info.sites), info.d_model, args.latents)
-    model.b_dec.data.copy_(info.mean)
+    model = Crosscoder(len(info.sites), info.widths, args.latents)
+    model.b_dec.data.copy_(model.stack(info.mean))
     optimizer = torch.optim.Adam(model.to(args.device).parameters(), fused=True)
     if checkpoint:
         model.load_state_dict(checkpoint["model"])
@@ -103,7 +103,7 @@ def train(buffer: BufferClient, args: argparse.Namespace) -> Crosscoder:
         lr_scale, l1_scale = schedule(step, args.steps)
         optimizer.param_groups[0]["lr"] = args.lr * lr_scale
         optimizer.zero_grad()
-        model.loss(buffer.next(), args.l1 * l1_scale).div(WORLD_SIZE).backward()
+        model.loss(buffer.next_batch().site_acts, args.l1 * l1_scale).div(WORLD_SIZE).backward()
         if WORLD_SIZE > 1:
             for parameter in model.parameters():
                 dist.all_reduce(parameter.grad)
@@ -134,7 +134,7 @@ def finish(model: Crosscoder, buffer: BufferClient, args: argparse.Namespace) ->
         try:
             sections = latent_sections(model, picked, result, server)
             print("Splicing the crosscoder into the models, which takes a while on a CPU.", file=sys.stderr)
-            spliced = server.evaluate(lambda acts: model.decode(model.encode(acts)))
+            spliced = server.evaluate(model.reconstruct)
         except (RequestError, ServerError) as error:  # A replay has no models, and a live server may not be whole.
             print(f"The report is not complete. {error}", file=sys.stderr)
     if spliced:

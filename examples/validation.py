@@ -54,12 +54,13 @@ def measure(model: Crosscoder, batches: Iterable[Batch], n_roles: int) -> Valida
     rows_by_role = fired.new_zeros(n_roles)
     top_values, top_places = model.b_enc.new_zeros(TOP_ROWS, n_latents), fired.new_zeros(TOP_ROWS, n_latents, 2)
     for batch in batches:
-        latents = model.encode(batch.acts)
-        shifted = batch.acts - model.b_dec  # A shift leaves the variance as it is, and keeps these sums precise.
+        acts = model.stack(batch.site_acts)
+        latents = model.encode(acts)
+        shifted = acts - model.b_dec  # A shift leaves the variance as it is, and keeps these sums precise.
         n_rows += len(latents)
         total += shifted.sum(0)
         squares += shifted.square().sum(0)
-        errors += (model.decode(latents) - batch.acts).square().sum(0)
+        errors += (model.decode(latents) - acts).square().sum(0)
         fired.index_add_(0, batch.role, (latents > 0).long())
         rows_by_role += batch.role.bincount(minlength=n_roles)
 

@@ -17,7 +17,9 @@ EXAMPLES = ROOT / "examples"
 def run_script(arguments):
     """$KILL_AT_BATCH and $KILL_IN_SAVE, counted from 1, make it die as it would by `kill -9`."""
     if number := os.environ.get("KILL_AT_BATCH"):
-        BufferClient.next = _dying(BufferClient.next, int(number), BufferClient.next)
+        for name in ("next", "next_batch"):
+            method = getattr(BufferClient, name)
+            setattr(BufferClient, name, _dying(method, int(number), method))
     if number := os.environ.get("KILL_IN_SAVE"):
         torch.save = _dying(torch.save, int(number), _write_a_little)
     sys.path.insert(0, str(EXAMPLES))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from activation_client import BufferClient, Site
+from tests import tiny
 from tests.examples.scripts import EXAMPLES, run_script
 from tests.ranks import two_ranks
 from tests.servers import Process, write_config
@@ -104,6 +105,17 @@ def test_the_saved_weights_work_on_the_models_own_activations_as_reported(serve,
         assert context[1:].startswith(repr("".join(tokens[:position]) + f"[[{tokens[position]}]]")[1:-1])
 
 
+def test_three_sites_of_unequal_width_are_trained_and_spliced(serve, train, pair, tmp_path):
+    narrow = tiny.save_model(tmp_path / "narrow", tiny.random_model(hidden_size=16))
+    address = serve(models=[*pair, narrow], normalize="mean_norm", epochs="forever", evaluation=True).address
+    trainer = succeeds(train(address, "run", "--batch-size", 32, "--save-every", 1000))
+    weights, metrics = weights_in(tmp_path / "run"), json.loads((tmp_path / "run/metrics.json").read_text())
+
+    assert weights["W_dec"][:, 2, :16].all() and not weights["W_dec"][:, 2, 16:].any()
+    assert min(metrics["explained_variance"]) > 0.1 and len(metrics["loss_recovered"]) == 3
+    assert re.search(r"relative norms [\d.]+ and [\d.]+ and [\d.]+,", trainer.stdout)
+
+
 def test_kills_of_the_trainer_and_a_new_server_made_from_stream_json_change_no_weight(
     address, whole, launch, train, tmp_path
 ):
@@ -168,12 +180,15 @@ def test_text_from_the_corpus_and_the_config_stays_text(report, tmp_path):
     assert report.context(["a\n", "\x1b[2J", "\u202eb"], 1) == r"'a\n[[\x1b[2J]]\u202eb'"
 
     # As mathematics, this would be a syntax error.
-    report.plot_histogram(torch.tensor([]), [Site(r"runs/$\nope{$", "hook")] * 2, tmp_path / "plot.png")
+    report.plot_histogram(torch.zeros(0, 2), [Site(r"runs/$\nope{$", "hook")] * 2, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").stat().st_size
 
 
-def test_a_relative_norm_is_the_second_sites_share(report):
+def test_a_relative_norm_is_a_sites_share_whatever_its_width(report):
     model = report.Crosscoder(2, 2, 3)
     model.W_dec.data = torch.tensor([[[3.0, 4], [0, 0]], [[0, 0], [0, 2]], [[3, 4], [9, -12]]])
+    uneven = report.Crosscoder(3, [4, 1, 1], 1)
+    uneven.W_dec.data = torch.tensor([[[1.0, 1, 1, 1], [1, 0, 0, 0], [2, 0, 0, 0]]])
 
-    np.testing.assert_allclose(report.relative_norms(model), [0, 1, 0.75])
+    np.testing.assert_allclose(report.relative_norms(model), [[1, 0], [0, 1], [0.25, 0.75]])
+    np.testing.assert_allclose(report.relative_norms(uneven), [[0.25, 0.25, 0.5]])
