@@ -6,6 +6,7 @@ import sys
 
 PARTS = {
     "harvest": "rows a second from the demo pair",
+    "float32": "the same in float32, on a CPU whose best is bfloat16",
     "packing": "short sequences, packed, against full ones",
     "ceiling": "the host's own work beside a GPU, at real sizes, against release 0.2.0",
     "sites": "hooks inside blocks, and Phi, against plain forward hooks",

@@ -23,7 +23,8 @@ BLOCK = 15
 HOOK = f"blocks.{BLOCK}.hook_resid_pre"
 SEQ_LEN = 1024
 ROWS = SEQ_LEN - 1
-TIMED_SEQUENCES = 4
+TIMED_SEQUENCES = 3
+OURS = "activation-server, one trainer"
 CPU = torch.device("cpu")
 # Without the instructions for it, bfloat16 would slow the peers several times over, and the server hardly at all.
 DTYPE_NAME = "bfloat16" if has_fast_products(CPU, torch.bfloat16) else "float32"
@@ -49,12 +50,6 @@ def server_arguments(folder: str, dtype: str = DTYPE_NAME) -> list[object]:
     ]
 
 
-def run(rounds: int) -> list[str]:
-    tokens = random_tokens()
-    lines = against_every_peer(tokens, rounds)
-    return lines if DTYPE_NAME == "float32" else lines + in_float32(tokens, rounds)
-
-
 @contextlib.contextmanager
 def serving(tokens: np.ndarray, dtype: str, sequences: int) -> Iterator[tuple[Server, Turns]]:
     with tempfile.TemporaryDirectory() as folder:
@@ -65,14 +60,15 @@ def serving(tokens: np.ndarray, dtype: str, sequences: int) -> Iterator[tuple[Se
             yield server, Turns(server, client.state_dict(), settle=2, timed=sequences)
 
 
-def against_every_peer(tokens: np.ndarray, rounds: int) -> list[str]:
+def run(rounds: int) -> list[str]:
+    tokens = random_tokens()
     row_flops = len(MODELS) * flops_per_row(transformers.AutoConfig.from_pretrained(MODELS[0]), BLOCK, SEQ_LEN)
     with serving(tokens, DTYPE_NAME, TIMED_SEQUENCES) as (server, turns):
         contestants = {
-            "activation-server, one trainer": lambda: turns.rows_per_second(1),
+            OURS: lambda: turns.rows_per_second(1),
             "activation-server, sequences() in order": lambda: in_order(server),
             **sae_lens_both_ways(tokens, DTYPE_NAME, TIMED_SEQUENCES),
-            **whole_models(tokens),
+            "whole models": whole_models(tokens),
             "activation-server, eight trainers in all": lambda: turns.rows_per_second(8),
             "the matmul rate over a row's arithmetic": lambda: matmul_flops_per_second(2048, CPU, DTYPE, 1) / row_flops,
         }
@@ -81,29 +77,18 @@ def against_every_peer(tokens: np.ndarray, rounds: int) -> list[str]:
     return [
         f"Every forward pass is in {DTYPE_NAME}.",
         *(line(name, rate, ",.0f", "rows/s") for name, rate in rates.items()),
-        verdict(f"against SAELens, in {DTYPE_NAME}", ours / fastest(rates, "SAELens"), at_least=1),
-        verdict("against the whole models", ours / fastest(rates, "whole"), at_least=3),
+        against_sae_lens(rates, DTYPE_NAME),
+        verdict("against the whole models", ours / rates["whole models"], at_least=3),
         line("share of the matmul rate", ours / ceiling, ".2f"),
         verdict("sequences() against the shuffled stream", sequences / ours, at_least=0.9),
         verdict("eight trainers against one", eight / ours, at_least=6.5),
     ]
 
 
-def in_float32(tokens: np.ndarray, rounds: int) -> list[str]:
-    """With turns of half the length, because float32 is several times slower on such a CPU."""
-    ours, sequences = "activation-server, one trainer", TIMED_SEQUENCES // 2
-    with serving(tokens, "float32", sequences) as (_, turns):
-        contestants = {ours: lambda: turns.rows_per_second(1), **sae_lens_both_ways(tokens, "float32", sequences)}
-        rates = take_turns(contestants, rounds)
-    return [
-        *(line(f"{name}, in float32", rate, ",.0f", "rows/s") for name, rate in rates.items()),
-        verdict("against SAELens, in float32", rates[ours] / fastest(rates, "SAELens"), at_least=1),
-    ]
-
-
-def fastest(rates: dict[str, Samples], prefix: str) -> Samples:
-    """Each peer runs with one sequence at a time and with several, and its faster way counts."""
-    return max((rate for name, rate in rates.items() if name.startswith(prefix)), key=lambda rate: rate.median)
+def against_sae_lens(rates: dict[str, Samples], dtype: str) -> str:
+    """SAELens runs with one sequence at a time and with several, and its faster way counts."""
+    theirs = max((rate for name, rate in rates.items() if name.startswith("SAELens")), key=lambda rate: rate.median)
+    return verdict(f"against SAELens, in {dtype}", rates[OURS] / theirs, at_least=1)
 
 
 def sae_lens_both_ways(tokens: np.ndarray, dtype: str, sequences: int) -> dict[str, Callable[[], float]]:
@@ -161,16 +146,16 @@ def sae_lens(tokens: np.ndarray, at_once: int, dtype: str, sequences: int) -> Ca
     return timed(lambda: sum(len(torch.stack([next(store) for store in stores], 1)) for _ in range(sequences)))
 
 
-def whole_models(tokens: np.ndarray) -> dict[str, Callable[[], float]]:
+def whole_models(tokens: np.ndarray) -> Callable[[], float]:
     """`run_with_cache` as an in-process buffer calls it: only the hook is kept, and no logits are asked for."""
     from transformer_lens.model_bridge import TransformerBridge
 
     bridges = [TransformerBridge.boot_transformers(name, device="cpu", dtype=DTYPE) for name in MODELS]
 
     @torch.no_grad()
-    def harvest(at_once: int) -> int:
-        ids = torch.from_numpy(tokens[:at_once])
+    def harvest() -> int:
+        ids = torch.from_numpy(tokens[:1])  # Several at a time are slower on a CPU.
         caches = [bridge.run_with_cache(ids, names_filter=HOOK, return_type=None)[1] for bridge in bridges]
         return len(torch.stack([cache[HOOK][:, 1:] for cache in caches], 2).flatten(0, 1))
 
-    return {f"whole models, {n} at a time": timed(lambda n=n: harvest(n)) for n in (1, TIMED_SEQUENCES)}
+    return timed(harvest)
