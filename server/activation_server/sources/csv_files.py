@@ -29,6 +29,8 @@ _MERGED_LINES = 4
 
 
 class _Row(NamedTuple):
+    """One row's cells, and the lines of the file that it spans."""
+
     cells: list[str]
     first_line: int
     last_line: int
