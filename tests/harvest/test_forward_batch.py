@@ -1,7 +1,5 @@
 """What happens to a forward batch: its size under "auto", its marks, and its way through the slots."""
 
-import dataclasses
-import logging
 import math
 
 import numpy as np
@@ -13,10 +11,8 @@ from activation_client.core.layout import RowLayout, from_bits
 from activation_server.buffer.deal import Move
 from activation_server.buffer.slots import Slots
 from activation_server.config.loading import validate
-from activation_server.harvest.forward_batch import automatic_size, with_model_batch_size
-from activation_server.harvest.plan import plan_harvest
+from activation_server.harvest.forward_batch import automatic_size
 from activation_server.harvest.scaling import FIT, NON_FINITE, OUTLIER, Scaler
-from activation_server.models.checkpoints import resolve_checkpoints
 from activation_server.startup import open_live
 from tests.streams import read_rows, stream_of
 
@@ -42,32 +38,13 @@ def test_auto_gives_the_documented_sizes(d_model, sites, keys, on_gpu, expected)
     assert automatic_size(config, d_model, 2 * sites * d_model, on_gpu) == expected
 
 
-def test_auto_serves_the_same_stream_and_shows_its_number(settings):
-    keys = settings | {"buffer_mult": 32}
-    auto, usual = open_live(validate(keys | {"model_batch_size": "auto"}), print).stream, stream_of(keys)
+def test_auto_is_the_default_and_serves_the_same_stream_and_shows_its_number(settings):
+    keys = {key: value for key, value in settings.items() if key != "model_batch_size"} | {"buffer_mult": 32}
+    auto, usual = open_live(validate(keys), print).stream, stream_of(keys, model_batch_size=4)
 
     assert auto.description.config["model_batch_size"] == 256 // 8 // 9
     assert auto.description.fingerprint == usual.description.fingerprint
     assert read_rows(auto)[0].tolist() == read_rows(usual)[0].tolist()
-
-
-@pytest.mark.parametrize(
-    ("device", "keys", "is_suggested"),
-    [
-        ("cuda", {}, True),
-        ("cpu", {}, False),
-        ("cuda", {"model_batch_size": 2}, False),
-        ("cuda", {"buffer_mult": 64}, False),
-    ],
-)
-def test_auto_is_suggested_where_four_is_far_too_few(settings, caplog, device, keys, is_suggested):
-    config = validate(settings | {"model_batch_size": 4, "buffer_mult": 4096} | keys)
-    plan = plan_harvest(config, resolve_checkpoints(config))
-    placements = [dataclasses.replace(each, devices=[torch.device(device)]) for each in plan.placements]
-
-    with caplog.at_level(logging.INFO):
-        assert with_model_batch_size(config, dataclasses.replace(plan, placements=placements)) == config
-    assert ('Set it to "auto"' in caplog.text) == is_suggested
 
 
 @pytest.mark.parametrize("limits", [None, [5.0, 5.0, math.inf]])

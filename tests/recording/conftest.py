@@ -16,6 +16,7 @@ def made(pair, token_file, tmp_path_factory):
         "seq_len": 9,
         "batch_size": 8,
         "buffer_mult": 8,
+        "model_batch_size": 4,
         "validation_rows": 44,
         "dtype": "float32",
         "device": "cpu",

@@ -176,7 +176,7 @@ class StreamConfig(Table):
     """Rows in a batch, unless a trainer asks for another size."""
     buffer_mult: Count = 128
     """The shuffle buffer holds batch_size * buffer_mult rows."""
-    model_batch_size: Count | Literal["auto"] = 4
+    model_batch_size: Count | Literal["auto"] = "auto"
     """Sequences in a forward pass, or 'auto' for enough to fill a GPU. It never changes the order."""
     packing: bool | None = None
     """Let short sequences share a row of the forward batch. By default, on for conversations and other short data."""

@@ -11,27 +11,18 @@ _LEAST_TOKENS, _MOST_TOKENS = 1 << 12, 1 << 15
 _WEIGHTS_TIMES_TOKENS = 1 << 38  # For one block. It is about a millisecond on an H100, which hides the launches.
 _MOST_BYTES = 256 << 20
 _BATCHES_IN_A_BUFFER = 8
-_FAR_TOO_FEW = 4
 
 
 def with_model_batch_size(config: Config, plan: HarvestPlan) -> Config:
     """The config, with a number in place of "auto"."""
+    if config.model_batch_size != "auto":
+        return config
     on_gpu = all(placement.device.type != "cpu" for placement in plan.placements)
     architectures = [checkpoint.architecture.get_text_config() for checkpoint in plan.checkpoints]
     d_model = max(getattr(each, "hidden_size", max(plan.layout.widths)) for each in architectures)
     size = automatic_size(config, d_model, plan.layout.row_bytes, on_gpu)
-    if config.model_batch_size == "auto":
-        log.info("model_batch_size is %d, chosen from the config.", size)
-        return config.model_copy(update={"model_batch_size": size})
-    is_default = config.model_batch_size == Config.model_fields["model_batch_size"].default
-    if on_gpu and is_default and size >= _FAR_TOO_FEW * config.model_batch_size:
-        log.info(
-            'model_batch_size = %d is too few to keep a GPU busy with these models and seq_len. Set it to "auto", '
-            "which is %d here. The order of the rows stays the same.",
-            config.model_batch_size,
-            size,
-        )
-    return config
+    log.info("model_batch_size is %d, chosen from the config.", size)
+    return config.model_copy(update={"model_batch_size": size})
 
 
 def automatic_size(config: Config, d_model: int, row_bytes: int, on_gpu: bool) -> int:
