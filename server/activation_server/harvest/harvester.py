@@ -9,7 +9,7 @@ import torch
 
 from activation_client.core.host_memory import HostMemory
 from activation_server.config import Config
-from activation_server.harvest.plan import HarvestPlan, Placement
+from activation_server.harvest.plan import HarvestPlan, Placement, sites_of
 from activation_server.harvest.transfer import upload
 from activation_server.models.bridge import BridgeModel
 from activation_server.models.cpu_matmul import fast_matmul
@@ -21,7 +21,7 @@ from activation_server.models.weights import failure_explained
 
 log = logging.getLogger(__name__)
 
-_CPU_TOKENS_AT_ONCE = 1024  # More than this falls out of the cache, and is slower.
+CPU_TOKENS_AT_ONCE = 1024  # More than this falls out of the cache, and is slower.
 
 
 class Harvester:
@@ -31,7 +31,7 @@ class Harvester:
         self.plan = plan
         self._config = config
         self._memory = HostMemory()
-        self._sites = [(checkpoint, hook.name) for checkpoint in plan.checkpoints for hook in checkpoint.hooks]
+        self._sites = sites_of(plan.checkpoints)
         self._models: dict[int, Model] = {}
         try:
             for placement in plan.placements:
@@ -88,7 +88,7 @@ class Harvester:
 
     @torch.no_grad()
     def _run(self, ids: np.ndarray, lengths: Lengths, is_packed: bool = False) -> torch.Tensor:
-        at_once = len(ids) if self._has_one_shape else max(1, _CPU_TOKENS_AT_ONCE // ids.shape[1])
+        at_once = len(ids) if self._has_one_shape else max(1, CPU_TOKENS_AT_ONCE // ids.shape[1])
         layout = self.plan.layout
         acts = self._empty(*ids.shape, layout.width)
         for start in range(0, len(ids), at_once):

@@ -1,7 +1,7 @@
 """Decides how and where each model runs, and finds what is wrong with that before any weights are read."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -56,10 +56,15 @@ class HarvestPlan:
 
     @property
     def sites(self) -> list[tuple[str, str]]:
-        return [(checkpoint.label, hook.name) for checkpoint in self.checkpoints for hook in checkpoint.hooks]
+        return [(checkpoint.label, hook) for checkpoint, hook in sites_of(self.checkpoints)]
 
     def site_name(self, site: int) -> str:
         return "site {} ({} at {})".format(site, *self.sites[site])
+
+
+def sites_of(checkpoints: Iterable[Checkpoint]) -> list[tuple[Checkpoint, str]]:
+    """Each model and hook, in the order of a row."""
+    return [(checkpoint, hook.name) for checkpoint in checkpoints for hook in checkpoint.hooks]
 
 
 def find_device(key: str, name: str | None) -> torch.device:

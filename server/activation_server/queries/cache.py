@@ -25,6 +25,7 @@ from activation_client.core.prompt_cache import (
     text_hash,
 )
 from activation_server.errors import InputError, one_line
+from activation_server.harvest.plan import sites_of
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.queries.cache_files import CacheFiles
 
@@ -71,7 +72,7 @@ class PromptCache:
         except GetActivationsError as error:
             raise InputError(str(error)) from error
         # A model that is listed twice, with other hooks, has one entry for them all.
-        sites = [(checkpoint.label, hook.name) for checkpoint in self._checkpoints for hook in checkpoint.hooks]
+        sites = [(checkpoint.label, hook) for checkpoint, hook in sites_of(self._checkpoints)]
         records = {
             each.label: self._record(each, {hook for label, hook in sites if label == each.label}, prompt, hash)
             for each in self._checkpoints

@@ -15,7 +15,7 @@ from activation_server.buffer.deal import Geometry
 from activation_server.buffer.slots import SPARE_RUNS
 from activation_server.config import Config
 from activation_server.errors import InputError
-from activation_server.harvest.harvester import _CPU_TOKENS_AT_ONCE as CPU_TOKENS_AT_ONCE
+from activation_server.harvest.harvester import CPU_TOKENS_AT_ONCE
 from activation_server.harvest.losses import KEPT_LOSSES_BYTES, SCORED_TOKENS_AT_ONCE, logits_bytes
 from activation_server.harvest.plan import HarvestPlan, Placement
 from activation_server.harvest.transfer import batches_ahead
