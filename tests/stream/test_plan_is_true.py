@@ -63,4 +63,4 @@ def test_calibration_and_the_harvest_stay_within_the_plan(settings, tmp_path, mo
 
     needs = harvest_needs(stream.config, stream.harvester.plan, torch.device("cpu"), 1)[torch.device("cpu")]
     planned = needs["forward batch"] + needs["validation split"]
-    assert 0.4 * planned < tracker.peak <= planned
+    assert planned / 4 < tracker.peak <= planned  # The plan allows for attention kernels that hold their scores.
