@@ -41,9 +41,7 @@ def token_file(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def settings(pair, token_file, tmp_path):
-    """A config of 512 rows an epoch, with a buffer of 64 and batches of 8."""
+def small_settings(pair, token_file, folder):
     return {
         "models": pair,
         "hook_point": "blocks.2.hook_resid_pre",
@@ -53,8 +51,24 @@ def settings(pair, token_file, tmp_path):
         "buffer_mult": 8,
         "dtype": "float32",
         "device": "cpu",
-        "state_dir": str(tmp_path / "state"),
+        "state_dir": str(folder / "state"),
     }
+
+
+@pytest.fixture
+def settings(pair, token_file, tmp_path):
+    """A config of 512 rows an epoch, with a buffer of 64 and batches of 8."""
+    return small_settings(pair, token_file, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def plain(pair, token_file, tmp_path_factory):
+    """The address of one server of `settings`, for all the tests that only read from it and then close."""
+    folder = tmp_path_factory.mktemp("plain")
+    config = write_config(folder / "config.toml", small_settings(pair, token_file, folder))
+    server = Process(folder / "server", ["serve", config, "--port", 0])
+    yield server.ready().address
+    server.kill()
 
 
 @pytest.fixture

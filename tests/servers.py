@@ -8,6 +8,8 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
+
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
@@ -29,6 +31,17 @@ def eventually(probe, seconds=90):
         assert time.monotonic() < deadline, f"{probe} never came true"
         time.sleep(0.02)
     return result
+
+
+def times_out_saying(call, words):
+    """Makes the call until its timeout gives that reason. On a loaded machine, it may pass before there is one."""
+
+    def gives_reason():
+        with pytest.raises(TimeoutError) as error:
+            call()
+        return words in str(error.value)
+
+    eventually(gives_reason)
 
 
 def as_toml(value):

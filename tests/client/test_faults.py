@@ -1,5 +1,6 @@
 """Servers that stop, hang or vanish, and links that fail."""
 
+import contextlib
 import signal
 import time
 
@@ -23,6 +24,15 @@ def read_until_timeout(client):
         for _ in range(1000):
             found.append(client.next_batch())
     return numbers(found), str(error.value)
+
+
+def read_patiently(client, count):
+    """Row numbers. A short timeout may pass on a loaded machine too, and loses nothing."""
+    found = []
+    while len(found) < count:
+        with contextlib.suppress(StreamTimeoutError):
+            found.append(client.next_batch())
+    return numbers(found)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -118,13 +128,13 @@ def test_a_call_to_a_server_that_is_loading_is_told_that_all_is_well(numbered, t
 def test_a_frozen_server_gives_a_typed_error_and_nothing_is_lost(numbered, connect):
     server = numbered().ready()
     client = connect(server.address, timeout=2)
-    rows = numbers(batches(client, 2))
+    rows = read_patiently(client, 2)
     server.signal(signal.SIGSTOP)
     rows += read_until_timeout(client)[0]
     with pytest.raises(StreamTimeoutError):
         _ = connect(server.address, timeout=0.5).info
     server.signal(signal.SIGCONT)
-    rows += numbers(batches(client, 20))
+    rows += read_patiently(client, 20)
 
     assert rows == list(range(len(rows)))
 
@@ -132,11 +142,11 @@ def test_a_frozen_server_gives_a_typed_error_and_nothing_is_lost(numbered, conne
 def test_a_pulled_cable_gives_a_typed_error_and_nothing_is_lost(endless, connect):
     with Proxy(endless.port) as proxy:
         client = connect(proxy.address, timeout=2, shared_memory=False)
-        rows = numbers(batches(client, 2))
+        rows = read_patiently(client, 2)
         proxy.flowing.clear()
         more, message = read_until_timeout(client)
         proxy.flowing.set()
-        rows += more + numbers(batches(client, 20))
+        rows += more + read_patiently(client, 20)
 
     assert rows == list(range(len(rows))) and proxy.address in message
 

@@ -57,17 +57,27 @@ def test_a_script_with_a_proxy_set_forks_fifty_times_and_ends_without_closing(nu
     assert server.stderr.count("has connected") == 2  # The first child, and the parent with no reconnection.
 
 
-def test_a_script_ends_without_closing_while_the_server_is_down(numbered):
+def test_a_script_imports_none_of_the_servers_dependencies_and_ends_unclosed_while_the_server_is_down(numbered):
     server = numbered()
     script = (
         "import os, sys, time; from activation_client import BufferClient; client = BufferClient(sys.argv[1]); "
-        "client.next(); os.kill(int(sys.argv[2]), 9); time.sleep(0.5)"
+        "client.next(); os.kill(int(sys.argv[2]), 9); time.sleep(0.5); print(*sys.modules)"
     )
     ended = subprocess.run(
-        [sys.executable, "-c", script, server.address, str(server.pid)], capture_output=True, timeout=150
+        [sys.executable, "-c", script, server.address, str(server.pid)], capture_output=True, text=True, timeout=150
     )
 
-    assert (ended.returncode, ended.stderr) == (0, b"")
+    imported = set(ended.stdout.split())
+    assert ended.returncode == 0 and all(line.startswith("Waiting for") for line in ended.stderr.splitlines())
+    assert "activation_client.client" in imported
+    assert not imported & {
+        "activation_server",
+        "datasets",
+        "pydantic",
+        "safetensors",
+        "transformers",
+        "transformer_lens",
+    }
 
 
 def test_a_client_that_is_dropped_leaves_the_stream(numbered):

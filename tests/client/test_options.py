@@ -10,8 +10,8 @@ from activation_client import RequestError, Site
 HOOK = "blocks.2.hook_resid_pre"
 
 
-def test_expect_refuses_other_models_hooks_counts_and_orders_at_every_kind_of_read(serve, connect, pair):
-    address, names = serve().address, [f"{model}:{HOOK}" for model in pair]
+def test_expect_refuses_other_models_hooks_counts_and_orders_at_every_kind_of_read(plain, serve, connect, pair):
+    address, names = plain, [f"{model}:{HOOK}" for model in pair]
 
     for right in (names, pair, HOOK, [Site(model, HOOK) for model in pair]):
         assert connect(address, expect=right).next().shape[1] == 2
@@ -44,9 +44,8 @@ def test_normalize_can_be_set_between_batches_and_other_options_say_that_they_ca
     assert "Setting batch_size on a BufferClient changes nothing" in caplog.text
 
 
-def test_each_batch_carries_the_state_just_after_it(serve, connect):
-    address = serve().address
-    client, resumed = connect(address), connect(address)
+def test_each_batch_carries_the_state_just_after_it(plain, connect):
+    client, resumed = connect(plain), connect(plain)
     batches, states = zip(*[(client.next_batch(), client.state_dict()) for _ in range(4)], strict=True)
 
     resumed.load_state_dict(pickle.loads(pickle.dumps(batches[1])).state)

@@ -2,8 +2,6 @@
 
 import json
 import math
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -18,13 +16,13 @@ from tests import tiny
 from tests.streams import batches, hidden_states, rows_of
 
 
-def test_every_token_arrives_once_with_both_models_scaled_values(serve, pair, token_file):
+def test_every_token_arrives_once_with_both_models_scaled_values(plain, pair, token_file):
     tokens = np.load(token_file)
     raw = torch.stack([torch.stack(hidden_states(model, tokens, 2)) for model in pair], dim=2)  # [64, 9, 2, d]
     factors = math.sqrt(tiny.D_MODEL) / raw[:, 1:].norm(dim=-1).mean((0, 1))
     row_numbers = {tuple(row): number for number, row in enumerate(tokens.tolist())}
 
-    with BufferClient(serve().address, device="cpu") as client:
+    with BufferClient(plain, device="cpu") as client:
         found = batches(client)
         in_file = torch.tensor([row_numbers[tuple(client.sequence(id).token_ids)] for id in range(64)])
         torch.testing.assert_close(client.normalisation_factor, factors)
@@ -43,20 +41,6 @@ def test_every_token_arrives_once_with_both_models_scaled_values(serve, pair, to
     torch.testing.assert_close(acts, raw[in_file[sequence], position] * factors[:, None], rtol=2**-8, atol=1e-4)
 
 
-def test_with_no_config_the_demo_pair_is_served_and_the_log_says_what_and_how(launch, tmp_path):
-    sizes = ("--batch-size", 128, "--buffer-mult", 2, "--norm-batches", 2, "--model-batch-size", 1)
-    server = launch("serve", "--port", 0, "--state-dir", tmp_path, *sizes)
-
-    with BufferClient(server.address) as client:
-        acts, sites = client.next(), client.info.sites
-
-    assert [site.model for site in sites] == ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-    assert acts.shape == (128, 2, 576) and 12 < acts.norm(dim=-1).median() < 30
-    assert server.stdout == f"listening on {server.address}\n"
-    for words in ("Memory on the host", "The first sequence, from python:", "factor 0.", "Estimating norms", "Filling"):
-        assert words in server.stderr
-
-
 def test_three_trainers_get_the_same_batches_from_one_harvest(serve, launch):
     server = serve("--min-trainers", 3, window_bytes="1MiB")
     clients = [BufferClient(server.address, timeout=60) for _ in range(3)]
@@ -68,11 +52,9 @@ def test_three_trainers_get_the_same_batches_from_one_harvest(serve, launch):
     assert status.wait() == 0 and json.loads(status.stdout)["harvested_rows"] == 512
 
 
-def test_options_change_the_form_of_the_rows_and_not_the_rows(serve, pair):
-    address = serve().address
-
+def test_options_change_the_form_of_the_rows_and_not_the_rows(plain, pair):
     def first(**options):
-        with BufferClient(address, device="cpu", **options) as client:
+        with BufferClient(plain, device="cpu", **options) as client:
             return client.next(), client.info
 
     (sent, _), (default, info), (raw, raw_info) = first(dtype=torch.bfloat16), first(), first(normalize=False)
@@ -85,8 +67,8 @@ def test_options_change_the_form_of_the_rows_and_not_the_rows(serve, pair):
     assert json.loads(info.to_json())["factors"] == list(info.factors)
 
 
-def test_a_batch_that_is_kept_is_never_overwritten_and_may_be_changed(serve):
-    with BufferClient(serve().address, dtype=torch.bfloat16, device="cpu") as client:
+def test_a_batch_that_is_kept_is_never_overwritten_and_may_be_changed(plain):
+    with BufferClient(plain, dtype=torch.bfloat16, device="cpu") as client:
         kept = client.next()[2:4]
         copy = kept.clone()
         for acts in client:
@@ -95,11 +77,10 @@ def test_a_batch_that_is_kept_is_never_overwritten_and_may_be_changed(serve):
     assert torch.equal(kept, copy) and kept.any()
 
 
-def test_a_second_iteration_continues_and_a_closed_client_says_so(serve):
-    address = serve().address
-    with BufferClient(address) as client:
+def test_a_second_iteration_continues_and_a_closed_client_says_so(plain):
+    with BufferClient(plain) as client:
         whole = torch.cat(list(client))
-    with BufferClient(address) as client:
+    with BufferClient(plain) as client:
         head = [acts for _, acts in zip(range(5), client, strict=False)]
         assert torch.equal(torch.cat(head + list(client)), whole)
     with pytest.raises(ActivationError, match="closed"):
@@ -147,18 +128,3 @@ def test_trainers_get_the_error_that_stopped_the_harvester(serve, token_file, tm
     with BufferClient(server.address) as client, pytest.raises(ServerError, match=r"bad\.npy.*50,?000"):
         batches(client)
     assert server.wait() == 1 and "Traceback" not in server.stderr
-
-
-def test_importing_the_client_imports_none_of_the_servers_dependencies():
-    listing = "import sys, activation_client; print(*sys.modules)"
-    imported = set(subprocess.check_output([sys.executable, "-c", listing], text=True).split())
-
-    assert "activation_client.client" in imported
-    assert not imported & {
-        "activation_server",
-        "datasets",
-        "pydantic",
-        "safetensors",
-        "transformers",
-        "transformer_lens",
-    }

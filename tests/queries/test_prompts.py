@@ -57,7 +57,7 @@ def test_prompts_leave_the_stream_unchanged(serve):
     assert rows_of(first + rest.result()) == rows_of(batches(quiet))
 
 
-def test_a_bad_prompt_is_refused_with_its_cause_and_the_next_is_answered(serve):
+def test_a_bad_prompt_is_refused_with_its_cause_and_the_next_is_answered(plain):
     refusals = [
         ("x" * 9, "10 tokens, and must have 1 to seq_len = 9"),
         ("x" * 2_000_000, "the limit is 1,048,576"),
@@ -70,7 +70,7 @@ def test_a_bad_prompt_is_refused_with_its_cause_and_the_next_is_answered(serve):
         ([{"role": "user"}], "'role' and 'content'"),
         ([{"role": "user", "content": "hi"}], "none of the models has a chat template"),
     ]
-    with BufferClient(serve().address) as client:
+    with BufferClient(plain) as client:
         for prompt, cause in refusals:
             with pytest.raises(RequestError, match=cause):
                 client.activations(prompt)

@@ -27,7 +27,7 @@ from tests.numbered import Numbered, numbers, serve_numbered
 from tests.proxy import Proxy
 from tests.rpc.calls import status
 from tests.rpc.test_access import write_certificate
-from tests.servers import eventually
+from tests.servers import eventually, times_out_saying
 from tests.sharing.test_schedule import STEP, TICK, World
 from tests.streams import batches, rows_of
 
@@ -111,9 +111,8 @@ def test_either_end_may_be_killed_and_another_stream_is_an_error(
     server.kill()
     first = relay(upstream, *flags)
     client = connect(first.address)
-    with pytest.raises(StreamTimeoutError, match=f"the upstream {upstream}: the server cannot be reached"):
-        eventually(lambda: "cannot be reached" in status(first.address).state)
-        connect(first.address, timeout=0.5).next()
+    eventually(lambda: "cannot be reached" in status(first.address).state)
+    times_out_saying(connect(first.address, timeout=0.5).next, f"the upstream {upstream}: the server cannot be reached")
     server = numbered(port=port, gate=gate)
     eventually(lambda: "loading the weights" in status(first.address).state)
     gate.touch()

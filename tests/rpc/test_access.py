@@ -15,12 +15,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from activation_client import AuthenticationError, RequestError, StreamTimeoutError
+from activation_client import AuthenticationError, RequestError
 from activation_server.commands.parser import build_parser
 from activation_server.commands.serve import access_from
 from activation_server.errors import InputError
 from activation_server.transport import access
 from tests.rpc.calls import SERVING, channel_to, health
+from tests.servers import times_out_saying
 
 TOKEN = "correct-horse-battery"
 
@@ -72,8 +73,7 @@ def test_tls_serves_only_those_who_trust_its_certificate(serve, endless, connect
     assert scrape(server, None, certificate)[0] == 200
     with pytest.raises((ConnectionError, http.client.HTTPException)):
         scrape(server, None)
-    with pytest.raises(StreamTimeoutError, match="if it uses TLS, pass tls"):
-        _ = connect(address, timeout=1).info
+    times_out_saying(lambda: connect(address, timeout=0.5).info, "if it uses TLS, pass tls")
     for target, tls, words in [
         (address, stranger, "not trusted"),
         (address, True, "not trusted"),

@@ -27,6 +27,8 @@ class WrongSize(Exception):
 
 
 class Carrier(Protocol):
+    """The trainer's end of one way in which payloads travel."""
+
     def read(self, header: pb.BatchHeader, targets: list[np.ndarray]) -> Iterator[None]:
         """Fills flat uint8 arrays, one after another, and yields whenever it has made progress."""
 
@@ -47,6 +49,8 @@ def _copy(parts: Iterator[np.ndarray], targets: list[np.ndarray]) -> Iterator[No
 
 
 class Chunks:
+    """The carrier that always works: payloads come as messages on the gRPC call."""
+
     def __init__(self, next_message: Callable[[], bytes]) -> None:
         self._next_message = next_message
 
@@ -60,6 +64,8 @@ class Chunks:
 
 
 class Ring:
+    """The carrier for the server's own host: payloads are copied out of shared memory."""
+
     def __init__(self, slots: np.ndarray) -> None:
         self._slots = slots
 
@@ -68,7 +74,10 @@ class Ring:
 
 
 class Direct:
-    """The kernel fills a whole batch in one call, so a busy training loop has to give up the GIL only once for it."""
+    """The carrier that is a plain TCP socket.
+
+    The kernel fills a whole batch in one call, so a busy training loop has to give up the GIL only once for it.
+    """
 
     def __init__(self, link: socket.socket) -> None:
         self._link = link

@@ -10,6 +10,8 @@ from activation_client.v1 import activations_pb2 as pb
 
 
 class OneServer:
+    """A prefetcher's connection to a server that has no shards."""
+
     def __init__(self, call: Call, started: pb.Started, subscribe: pb.Subscribe, memory: BatchMemory) -> None:
         call.choose_carrier(started)
         self.started = started

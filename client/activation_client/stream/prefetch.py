@@ -19,7 +19,7 @@ _SILENT_SECONDS = 15.0  # A live server speaks several times a second to a train
 
 
 class Connection(Protocol):
-    """To one server, or to all the shards. It lasts until one of its calls ends."""
+    """A prefetcher's link to one server, or to all the shards. It lasts until one of its calls ends."""
 
     started: pb.Started
 
@@ -31,7 +31,7 @@ class Connection(Protocol):
 
 
 class Prefetcher:
-    """Connects, fetches as many batches as the server suggests, and fetches one more for each that is taken.
+    """A thread that keeps as many batches ready as the server suggests, and fetches one for each that is taken.
 
     The subscription's start moves past each batch as it arrives. So after any failure the next connection begins where
     the last one's whole batches ended, and the batches that are ready stay valid.

@@ -28,6 +28,8 @@ class Span:
 
 
 class ShardOrder:
+    """Merges the shards' offers into the stream's one order, and counts the rows that have been walked."""
+
     def __init__(self, shard_rows: list[int], knows_row: bool = False) -> None:
         """If it `knows_row`, the sum of `shard_rows` is true, though its parts may be guesses.
 

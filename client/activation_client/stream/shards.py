@@ -89,7 +89,9 @@ class _Takes:
 
 
 class Shards:
-    """Shards offer rows by position, and `ShardOrder` puts the offers in order. This walks each global batch in that
+    """A prefetcher's connection to all the shards.
+
+    Shards offer rows by position, and `ShardOrder` puts the offers in order. This walks each global batch in that
     order, takes the rows of its own rank's slice, and passes over the rest, so all ranks get the same number.
 
     One thread reads whichever call the next batch needs. So a wait is reported, and timed, by the shard that causes it.

@@ -14,6 +14,8 @@ from activation_client.v1 import activations_pb2 as pb
 
 @dataclass(frozen=True)
 class Arrival:
+    """A batch that has been received, and that the trainer has not yet taken."""
+
     header: pb.BatchHeader
     labels: np.ndarray
     info: pb.Info
@@ -26,7 +28,7 @@ class Arrival:
 
 
 class BatchMemory(Protocol):
-    """Both methods run on the prefetcher's thread."""
+    """The memory that batches are received into. Both methods run on the prefetcher's thread."""
 
     def allocate(self, n_bytes: int) -> torch.Tensor:
         """Host memory, as uint8, that nothing else refers to."""
@@ -55,7 +57,7 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class CudaMemory:
-    """Pinned memory and a stream of its own, so that the copy overlaps the training step."""
+    """Batch memory for a GPU. It is pinned and has its own stream, so the copy overlaps the training step."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -25,7 +25,10 @@ _FILL_AFTER_EVICTING = 0.9  # Evicting reads every entry, so it makes room for m
 
 
 class CacheFiles:
-    """Hold `lock` around every call. Other processes may share the root, and other tools may write there."""
+    """The prompt cache's folder and the files in it.
+
+    Hold `lock` around every call. Other processes may share the root, and other tools may write there.
+    """
 
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root = root

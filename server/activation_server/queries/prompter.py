@@ -19,7 +19,7 @@ _TOKENS_AT_ONCE = 2048
 
 
 class Prompter:
-    """Its `sequences` runs the data's own."""
+    """Runs trainers' prompts through the stream's models. Its `sequences` runs the data's own sequences."""
 
     def __init__(self, live: LiveStream, shard: int = 0) -> None:
         config, self.sequences = live.config, SequenceRunner(live, shard)

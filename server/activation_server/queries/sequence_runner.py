@@ -24,6 +24,8 @@ RunOnModels = Callable[[Callable[[], Any]], Any]
 
 @dataclass(frozen=True)
 class Harvested:
+    """One whole sequence, with its activations and the positions that the stream serves."""
+
     id: int
     sequence: TokenSequence
     served: np.ndarray
@@ -32,6 +34,8 @@ class Harvested:
 
 
 class SequenceRunner:
+    """Runs the data's own sequences for a trainer: for their activations, or to score a reconstruction."""
+
     def __init__(self, live: LiveStream, shard: int) -> None:
         self._config, self._live, self._shard = live.config, live, shard
         self._layout = live.description.layout

@@ -39,7 +39,10 @@ def prefetch_of(batch_bytes: int) -> int:
 
 
 class Session(ABC):
-    """Payloads go as chunks, unless the trainer takes up the offer of another carrier before it first asks for rows."""
+    """One trainer's `Stream` call, after its subscription.
+
+    Payloads go as chunks, unless the trainer takes up the offer of another carrier before it first asks for rows.
+    """
 
     def __init__(
         self, context: Any, info: pb.Info, subscription: Subscription, trainer: Trainer, server_rows: Meter
@@ -201,7 +204,7 @@ async def _without_frames(work: Any) -> None:
 
 
 class BatchSession(Session):
-    """A trainer that reads whole batches: credit comes up, and batches go down."""
+    """The session of a trainer that reads whole batches: credit comes up, and batches go down."""
 
     _credit = 0
 

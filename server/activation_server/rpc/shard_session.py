@@ -16,6 +16,8 @@ from activation_server.transport.refusal import Refusal
 
 
 class ShardSession(Session):
+    """The session of a trainer with one shard: offers go down, and the trainer takes rows or passes over them."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._offered: collections.deque[Rows] = collections.deque()

@@ -75,7 +75,7 @@ Write = Callable[[pb.BatchHeader, Iterable[bytes]], Awaitable[None]]
 
 
 class Carrier(Protocol):
-    """Headers and credit always travel on the gRPC stream."""
+    """The server's end of one way in which payloads travel. Headers and credit always travel on the gRPC call."""
 
     name: str
     most_credit: int
@@ -88,7 +88,7 @@ class Carrier(Protocol):
 
 
 class Chunks:
-    """Always works."""
+    """The carrier that always works: payloads go as messages on the gRPC call."""
 
     name, most_credit, n_bytes = "gRPC", MAX_CREDIT, 0
 
@@ -100,7 +100,9 @@ class Chunks:
 
 
 class Ring:
-    """The memory has no name and the socket has no file, so the kernel frees both however the processes end.
+    """The carrier for a trainer on this host: slots of shared memory, which are used in turn.
+
+    The memory has no name and the socket has no file, so the kernel frees both however the processes end.
 
     The memory is made only when the trainer comes for it with the secret. So a ring holds at most two open files while
     the event loop waits, and one in use. With a connection each, 256 trainers that start together fit a limit of 1,024.

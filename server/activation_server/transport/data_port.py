@@ -16,7 +16,7 @@ _RETRY_SECONDS = 0.1
 
 
 class DataPort:
-    """Gives each connection to whoever expects its secret, and closes the rest.
+    """The direct carrier's listening port. It gives each connection to whoever expects its secret.
 
     Until then a connection is unproven, and costs one open file and no thread. When there are too many, the oldest is
     closed. A trainer sends its secret at once, so silent connections cannot keep it out.
