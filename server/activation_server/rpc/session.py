@@ -166,9 +166,10 @@ class Session(ABC):
         write_labels(header, labels)
         header.payload_bytes = len(labels) * self.subscription.row_bytes
         picked = (replace(rows, values=self._layout.pick(rows.values, sites)) for rows in runs)
-        await self.carrier.send(header, picked if sites else runs, self._write_batch)
+        # Counted first, because a trainer that has its last batch may hang up before the send returns.
         self.rows.add(len(labels))
         self._server_rows.add(len(labels))
+        await self.carrier.send(header, picked if sites else runs, self._write_batch)
 
     async def _write_batch(self, header: pb.BatchHeader, chunks: Iterable[bytes]) -> None:
         async with self._writing:
