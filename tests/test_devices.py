@@ -28,6 +28,14 @@ DEVICES = ["cpu", with_gpus(1, "cuda")]
 LISTS = [["cpu", "cpu"], with_gpus(1, ["cuda:0", "cpu"]), with_gpus(2, ["cuda:1", "cuda:0"])]
 
 
+@pytest.fixture(autouse=True)
+def first_gpu_afterwards():
+    """Setting up a stream makes its GPU the thread's current one."""
+    yield
+    if torch.cuda.is_available():
+        torch.cuda.set_device(0)
+
+
 @contextlib.contextmanager
 def no_wait_for(device):
     """On a GPU, whatever makes the host wait for its queue raises."""

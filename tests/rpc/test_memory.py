@@ -33,7 +33,7 @@ def test_a_ring_that_does_not_fit_falls_back_and_a_trainer_that_does_not_fit_is_
 
 
 def test_an_upload_waits_while_another_has_the_room_and_is_refused_if_there_is_never_any(numbered):
-    with channel_to(numbered(spare_bytes=3000).address) as channel:
+    with channel_to(numbered(spare_bytes=3000).ready().address) as channel:
 
         def upload(size):
             """The first response, or why there is none."""

@@ -68,6 +68,10 @@ class Service(ABC):
         """What callers hold, under the names of `self.memory`."""
         return {QUERIES: sum(self._queries.values())}
 
+    def why_not_ready(self) -> pb.Waiting | None:
+        """Until the memory is planned, no upload is taken."""
+        return None
+
     def answer_bytes(self, query: Query) -> int:
         """The most host memory that answering takes, if that may be much."""
         return 0
@@ -128,7 +132,7 @@ class Service(ABC):
         query = Query(method, await _read(context, getattr(pb, f"{method}Request")))
         try:
             if method == "Evaluate":
-                waiting = await self._receive_upload(query, context)
+                waiting = self.why_not_ready() or await self._receive_upload(query, context)
             else:
                 waiting = self._reserve(size) if (size := self.answer_bytes(query)) else None
             if waiting:

@@ -117,6 +117,9 @@ class StreamService(Service):
             RINGS: sum(session.carrier_bytes for session in sessions),
         }
 
+    def why_not_ready(self) -> pb.Waiting | None:
+        return None if self._loop else self._starting()
+
     def answer_bytes(self, query: Query) -> int:
         return most_answer_bytes(query, self._loop.stream.description) if self._loop else 0
 
