@@ -49,6 +49,7 @@ def small_settings(pair, token_file, folder):
         "seq_len": 9,
         "batch_size": 8,
         "buffer_mult": 8,
+        "model_batch_size": 4,
         "dtype": "float32",
         "device": "cpu",
         "state_dir": str(folder / "state"),
