@@ -20,7 +20,7 @@ from activation_client.errors import (
 )
 from activation_client.folding import fold_factors
 from activation_client.info import Info, Site
-from activation_client.queries.evaluation import Evaluation
+from activation_client.queries.evaluation import Evaluation, NextToken, Prediction
 from activation_client.queries.prompts import PromptActivations, TracedSequence
 from activation_client.queries.whole_sequences import SequenceBatch
 from activation_client.recording import Recording
@@ -36,6 +36,8 @@ __all__ = [
     "Evaluation",
     "GetActivationsError",
     "Info",
+    "NextToken",
+    "Prediction",
     "PromptActivations",
     "Recording",
     "RecordingError",

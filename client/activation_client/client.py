@@ -24,8 +24,8 @@ from activation_client.info import Info, Site, check_expected, describe, pick_si
 from activation_client.options import expected_names, site_list, subscription, whole_number
 from activation_client.queries.asking import Queries
 from activation_client.queries.evaluation import Evaluation
-from activation_client.queries.prompts import Prompt, listed_prompts, prompt_message
-from activation_client.queries.whole_sequences import SequenceBatch, listed_ids, select
+from activation_client.queries.prompts import Prompt, listed_prompts, prompt_messages
+from activation_client.queries.whole_sequences import SequenceBatch, listed_ids, select, sequences_at_once
 from activation_client.stream import forks
 from activation_client.stream.endpoint import Endpoint, WaitTimer, log
 from activation_client.stream.prefetch import Prefetcher
@@ -199,20 +199,28 @@ class BufferClient:
         return self._queries.trace(whole_number("id", id, 0, 2**63 - 1))
 
     def activations(
-        self, prompt: Prompt | Sequence[Prompt], *, normalize: bool | None = None, add_generation_prompt: bool = False
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        normalize: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = False,
     ) -> Any:
         """The `PromptActivations` of a text, a conversation or a list of token ids. A list of those gives a list.
 
-        `normalize` is by default the client's. `add_generation_prompt` ends each conversation with the opening of an
-        assistant's turn.
+        A conversation is a list of messages, or a dict with `messages`. It is read as a record of a file is.
+
+        Args:
+            normalize: By default, the client's.
+            tools: For the conversations that bring none of their own.
+            template_args: Variables for the chat template, beside those that the server's sources set.
+            add_generation_prompt: End each conversation with the opening of an assistant's turn.
         """
-        many = listed_prompts(prompt)
-        prompts = [prompt_message(each) for each in many or [prompt]]
-        for each in prompts:
-            each.add_generation_prompt = add_generation_prompt
+        prompts = prompt_messages(prompt, tools, template_args, add_generation_prompt)
         self._resolve_sites()
         results = self._queries.activations(prompts, self.normalize if normalize is None else normalize)
-        return results if many else results[0]
+        return results if listed_prompts(prompt) else results[0]
 
     def sequences(
         self,
@@ -239,29 +247,44 @@ class BufferClient:
     def evaluate(
         self,
         reconstruct: Callable[[Any], Any],
-        sequences: int | Sequence[int] | torch.Tensor = 64,
+        sequences: int | Sequence[int] | torch.Tensor | None = None,
         *,
+        prompts: Prompt | Sequence[Prompt] | None = None,
         split: Literal["train", "validation"] = "validation",
         ablation: Literal["zero", "mean"] = "zero",
         splice: int | str | Sequence[int | str] | None = None,
         batch_size: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = False,
     ) -> Evaluation:
         """The models' losses with a reconstruction spliced in at one site at a time. Ranks do not divide this.
 
         Args:
             reconstruct: Takes what `next()` gives, or `site_acts` for unequal widths, and returns the same shape.
-            sequences: How many from the split's start, or their ids.
+            sequences: How many from the split's start, or their ids. By default, 64.
+            prompts: These instead, as `activations` takes them. The result then has `predictions` too.
             ablation: What `ablated_loss` puts in place of the site: zeros, or `info.mean`.
             splice: Which of this client's sites to splice, by number or name. By default, all.
             batch_size: Sequences in each call of `reconstruct`.
+            tools, template_args, add_generation_prompt: As in `activations`.
         """
         if ablation not in ("zero", "mean"):
             raise RequestError(f"ablation must be 'zero' or 'mean', not {ablation!r}.")
-        info, (count, ids) = self.info, (sequences, None) if np.ndim(sequences) == 0 else (None, sequences)
-        wanted = select(info, split, count, 0, ids, batch_size)
+        if prompts is not None and sequences is not None:
+            raise RequestError("Give sequences or prompts, and not both.")
+        if prompts is None and (tools or template_args or add_generation_prompt):
+            raise RequestError("tools, template_args and add_generation_prompt are for prompts, and none was given.")
+        info = self.info
         spliced = pick_sites(len(info.sites), site_numbers(site_list(splice), info.sites), "splice")
         request = pb.EvaluateRequest(name=self._subscribe.name, ablates_with_mean=ablation == "mean")
-        return self._queries.evaluate(info, wanted, reconstruct, spliced, request, self._note_reading)
+        rest = reconstruct, spliced, request, self._note_reading
+        if prompts is not None:
+            messages = prompt_messages(prompts, tools, template_args, add_generation_prompt)
+            return self._queries.evaluate_prompts(info, messages, sequences_at_once(info, batch_size), *rest)
+        sequences = 64 if sequences is None else sequences
+        count, ids = (sequences, None) if np.ndim(sequences) == 0 else (None, sequences)
+        return self._queries.evaluate(info, select(info, split, count, 0, ids, batch_size), *rest)
 
     def close(self) -> None:
         """Leaves the stream, so that no trainer waits for this one, and ends every call. `state_dict` still works."""

@@ -9,6 +9,7 @@ import torch
 
 from activation_client import AuthenticationError, BufferClient, RequestError, ServerError, StateMismatchError
 from benchmarks.isolation import is_isolated
+from tests import tiny
 from tests.cluster.nodes import Cluster, descendants, is_alive, kill_all, listener
 from tests.cluster.support import expected_rows, ragged
 from tests.recording.support import ROW_BYTES, contents, manifest_of
@@ -213,5 +214,8 @@ def test_sequences_and_evaluations_come_from_every_shard_and_through_a_relay(on_
         torch.testing.assert_close(same.spliced_loss, same.loss, rtol=1e-3, atol=0)
         torch.testing.assert_close(zeros.spliced_loss, zeros.ablated_loss)
         assert (same.kl < zeros.kl / 100).all()
+        [prediction] = client.evaluate(torch.zeros_like, prompts=["hello"], splice=1).predictions
+        logits = tiny.random_model(seed=1)(torch.tensor([client.activations("hello").token_ids])).logits
+        assert prediction.clean[0][0].token_id == logits[0, -1].argmax() and prediction.clean != prediction.spliced
         losses.append(same.loss)
     assert torch.equal(*losses)

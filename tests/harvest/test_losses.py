@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from activation_server.harvest import losses
+from activation_server.tokens.sequences import TokenSequence
 from tests import tiny
 from tests.models.harvesting import harvester_for, random_ids
 
@@ -16,9 +17,10 @@ def scores(harvester, kept, value=1.0, length=9, first_served=1, site=0, ablatio
     """The scores of one sequence, and how many forward passes they took."""
     [ids], jobs = random_ids(length), []
     values = torch.linspace(-value, 1, tiny.D_MODEL).expand(length - first_served, -1)
-    splice, ablations = losses.Splice(ids, np.arange(length) >= first_served, [values]), [values[0] * 0 + ablation]
+    served = np.arange(length) >= first_served
+    splice, ablations = losses.Splice(TokenSequence(ids, served, ""), served, [values]), [values[0] * 0 + ablation]
     [found] = losses.score(harvester, [splice], [site], ablations, False, kept, lambda job: jobs.append(job) or job())
-    return found.tolist(), len(jobs) - 1
+    return found.losses.tolist(), len(jobs) - 1
 
 
 def test_evaluating_again_skips_the_ablated_pass_and_gives_the_same_numbers(harvester):

@@ -19,7 +19,9 @@ from activation_server.harvest.harvester import Harvester
 from activation_server.harvest.plan import plan_harvest
 from activation_server.models.checkpoints import Checkpoint, Snapshot, resolve_checkpoints
 from activation_server.models.hooks import Hook
-from activation_server.queries.cache import EncodedPrompt, PromptCache
+from activation_server.queries.cache import PromptCache
+from activation_server.queries.prompt_reader import EncodedPrompt
+from activation_server.tokens.sequences import TokenSequence
 from tests.client.test_prompt_cache import HELLO, write_entry
 from tests.streams import hidden_states
 
@@ -37,7 +39,8 @@ def cache_in(root, max_bytes=10**6, models=None, hooks=("hook",), dtype="float32
 
 def prompt(text, ids=None):
     ids = list(text.encode()) if ids is None else ids
-    return EncodedPrompt(text, np.array(ids, np.int32), [str(id) for id in ids])
+    sequence = TokenSequence(np.array(ids, np.int32), np.ones(len(ids), bool), "prompt")
+    return EncodedPrompt(text, sequence, [str(id) for id in ids])
 
 
 def was_computed(cache, asked, n_sites=1):

@@ -192,6 +192,46 @@ def test_a_lossy_function_agrees_with_a_hook_written_by_hand(address, connect, m
         )
 
 
+def test_prompts_are_spliced_and_predict_as_the_plain_models_do(address, connect, launch, models):
+    client, tokenizer = connect(address), tiny.byte_tokenizer()
+    prompts = ["the capital", [{"role": "user", "content": "hi"}], [2, 50, 60], ""]
+    texts = ["<bos>the capital", "<bos>u:hi<eos><bos>a:", tokenizer.decode([2, 50, 60]), "<bos>"]
+    ids = [torch.tensor(tokenizer(text).input_ids) for text in texts]
+    served = [torch.arange(len(each)) > 0 for each in ids]
+    result = client.evaluate(lossy, prompts=prompts, add_generation_prompt=True, batch_size=3)
+
+    def splice(module, inputs, output):
+        return torch.cat([output[:, :1], lossy(output[:, 1:])], 1)
+
+    def check(found, logits):
+        top = logits[0, -1].log_softmax(-1).topk(10)
+        assert [each.token_id for each in found] == top.indices.tolist()
+        assert [each.token for each in found] == list(map(tokenizer.decode, top.indices))
+        assert [each.log_prob for each in found] == pytest.approx(top.values.tolist(), abs=1e-3)
+
+    for site, (model, path) in enumerate(zip(models, ["transformer.h.1", "model.layers.1"], strict=True)):
+        found = torch.stack([result.loss, result.spliced_loss, result.kl])[:, site]
+        torch.testing.assert_close(found, by_hand(model, path, ids, served, lossy), rtol=1e-3, atol=0)
+        for each, prediction in zip(ids, result.predictions, strict=True):
+            check(prediction.clean[site], model(each[None]).logits)
+            with model.get_submodule(path).register_forward_hook(splice):
+                check(prediction.spliced[site], model(each[None]).logits)
+    assert (result.by_role["user"].positions, result.by_source, result.sequence.tolist()) == (2, {}, [0, 1, 2])
+    relayed = connect(launch("relay", address, "--port", 0).ready().address, sites=[1, 0], normalize=False)
+    check(
+        relayed.evaluate(lambda acts: acts, prompts=prompts[0], splice=1).predictions[0].spliced[0],
+        models[0](ids[0][None]).logits,
+    )
+
+
+def test_a_prompt_of_one_token_has_a_prediction_and_no_loss(address, connect):
+    result = connect(address).evaluate(torch.zeros_like, prompts=["a"], splice=[1])
+    [prediction] = result.predictions
+
+    assert result.positions == 0 and result.loss.isnan().all() and result.loss.shape == (1,)
+    assert len(prediction.clean) == 1 and prediction.clean != prediction.spliced
+
+
 @pytest.mark.parametrize(
     ("function", "options", "words"),
     [
@@ -201,6 +241,9 @@ def test_a_lossy_function_agrees_with_a_hook_written_by_hand(address, connect, m
         (lossy, {"splice": [2]}, "splice has 2"),
         (lossy, {"ablation": "none"}, "ablation must be"),
         (lambda acts: 1 / 0, {"sequences": 0}, "nothing to evaluate"),
+        (lossy, {"prompts": ["a"]}, "sequences or prompts"),
+        (lossy, {"add_generation_prompt": True}, "are for prompts"),
+        (lossy, {"sequences": None, "prompts": ["a", "b" * 48]}, "49 tokens"),
     ],
 )
 def test_a_wrong_reconstruction_or_option_is_named(address, connect, function, options, words):

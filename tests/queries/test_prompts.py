@@ -1,5 +1,7 @@
 """`client.activations`, against real servers."""
 
+import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,6 +39,49 @@ def test_a_text_a_conversation_and_ids_give_each_position_in_order(serve, pair, 
     assert_close(BufferClient(address, device="cpu", sites=1, normalize=False).activations(ids).acts, expected[:, 1])
 
 
+def test_a_conversation_gives_the_ids_and_roles_that_it_has_in_a_file(serve, connect, tmp_path, caplog):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = (
+        "<bos>{{ mood }}{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}{% for m in messages %}|"
+        "{{ m.reasoning_content }}{{ m.content or '' }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}"
+        "{% endfor %}{% endfor %}{% if add_generation_prompt %}|>{% endif %}"
+    )
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    chat = [
+        {"from": "human", "value": "é?"},
+        {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": [call]},
+        {"role": "tool", "content": [{"type": "text", "text": "2"}]},
+    ]
+    record = {"messages": chat, "tools": [{"type": "function", "function": {"name": "add"}}]}
+    (tmp_path / "chat.jsonl").write_text(json.dumps(record))
+    data = [{"path": tmp_path / "chat.jsonl", "template_args": {"mood": "calm"}}]
+    model = tiny.save_model(tmp_path / "chat", tiny.random_model(), tokenizer)
+    client = connect(serve(models=[model], data=data, seq_len=80, skip_positions=2, normalize=[1.0]).address)
+    [stream], text = client.sequences(), '<bos>calm[add]|é?|hm{"name": "add", "arguments": {"a": 1}}|2'
+
+    def said(found, role):
+        spans = [span for span, each in zip(found.offsets, found.role, strict=True) if client.info.roles[each] == role]
+        return "".join(found.text[start:end] for start, end in spans)
+
+    for found in (client.activations(chat, tools=record["tools"]), *client.activations([record, record])):
+        length = stream.length[0]
+        assert found.token_ids == stream.token_ids[0, :length].tolist() == tokenizer(text).input_ids
+        assert torch.equal(found.role, stream.role[0, :length]) and found.text == text
+        assert found.served.tolist() == [False, False, *[True] * (length - 2)]
+        assert (said(found, "user"), said(found, "tool"), said(found, "assistant")[:2]) == ("é?", "2", "hm")
+    assert "".join(client.sequence(0).tokens) == text and "chat template" not in caplog.text
+    options = {"template_args": {"mood": "sad", "mod": 1}, "add_generation_prompt": True}
+    plain, ids, opened = client.activations(["é", [5], chat[:1]], **options)
+    assert (opened.text, said(opened, "user"), said(plain, "text")) == ("<bos>sad|é?|>", "é?", "<bos>é")
+    assert plain.offsets == [(0, 5), (5, 5), (5, 6)] and said(ids, "unknown") == tokenizer.decode([5])
+    assert "no variable 'mod'" in caplog.text and "leaves out" not in caplog.text
+    client.activations([{"role": "user", "content": "a", "tool_plan": "unwritten"}])
+    assert "leaves out a part of a prompt" in caplog.text
+    for prompt, cause in (([{"role": "user"}], "'role' and 'content'"), ({"messages": "hi"}, "where a list belongs")):
+        with pytest.raises(RequestError, match=cause):
+            client.activations(prompt)
+
+
 def test_a_served_row_equals_its_sequence_run_as_a_prompt(serve):
     with BufferClient(serve(center=True).address, device="cpu") as client:
         batch = client.next_batch()
@@ -67,13 +112,17 @@ def test_a_bad_prompt_is_refused_with_its_cause_and_the_next_is_answered(plain):
         ([5, "two"], "each token id of one prompt"),
         ({"text": "hi"}, "A prompt is a text"),
         ("\ud800", "not valid Unicode"),
-        ([{"role": "user"}], "'role' and 'content'"),
+        ([{"role": "user", "content": "\ud800"}], "not valid Unicode"),
+        ([{"role": "user", "content": os}], "only JSON values"),
+        ({"messages": None}, "not a list of messages"),
         ([{"role": "user", "content": "hi"}], "none of the models has a chat template"),
     ]
     with BufferClient(plain) as client:
         for prompt, cause in refusals:
             with pytest.raises(RequestError, match=cause):
                 client.activations(prompt)
+        with pytest.raises(RequestError, match="are for conversations"):
+            client.activations("hi", add_generation_prompt=True)
         assert len(client.activations("x" * 8).acts) == 9
 
 

@@ -42,7 +42,8 @@ def ids_of(text):
 
 
 def chat_ids(vocabulary, messages):
-    return vocabulary.encode_rendered(vocabulary.template().render(Conversation(messages)))
+    template, conversation = vocabulary.template(), Conversation(messages)
+    return vocabulary.encode_with_roles([template.label(conversation, template.render(conversation))])[0][0]
 
 
 def write_jsonl(path, records):

@@ -92,10 +92,6 @@ def test_truncation_saved_with_a_tokenizer_is_ignored(tmp_path, vocabulary_of):
     assert len(vocabulary_of(save_weightless(tmp_path, tokenizer)).encode_text("a" * 50)) == 51
 
 
-def test_pieces_are_each_tokens_own_text(base, vocabulary_of):
-    assert vocabulary_of(base).pieces([BOS, *ids_of("a .")]) == ["<bos>", "a", " ", "."]
-
-
 def test_threads_get_their_own_text_back(base, vocabulary_of):
     vocabulary = vocabulary_of(base)
     texts = [f"é{number} ." * 20 for number in range(200)]

@@ -1,4 +1,17 @@
-"""Reads the prompt cache, which has pattern-lens's layout, with no server."""
+"""Reads the prompt cache with no server. It has pattern-lens's layout:
+
+    <root>/<model>/prompts/<hash>/prompt.json
+    <root>/<model>/prompts/<hash>/activations.npz
+    <root>/.activation-server/                       a lock, and a running total of the size
+
+`text_hash` gives <hash>, and `model_folder` gives <model> from the model's name in `info.sites`. The archive maps each
+hook's name to a float32 `[1, positions, width]`, which is not scaled, and is centred if the config is. `prompt.json`
+has `text`, `hash`, `tokens` and `n_tokens`, and under `activation_server` the `format` and what the entry was made
+from: `model`, `weights` (the commit, or a digest of the files), `hooks`, `dtype`, `center` and `token_ids`.
+
+An entry is reused only if all of those are the same. Each file appears whole or not at all. Other tools' entries and
+figures, and entries of a later format, are never reused, replaced, evicted or counted towards the size.
+"""
 
 import base64
 import hashlib

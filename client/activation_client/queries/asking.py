@@ -11,13 +11,18 @@ import torch
 from activation_client.core.layout import BITS, RowLayout, from_bits
 from activation_client.info import Info, pick_sites
 from activation_client.queries.evaluation import Evaluation, LossSums, checked_sites
-from activation_client.queries.prompts import PromptActivations, TracedSequence, next_request
+from activation_client.queries.prompts import PromptActivations, TracedSequence, add_prompts
 from activation_client.queries.whole_sequences import Selection, SequenceBatch, by_shard, padded
-from activation_client.stream.endpoint import Endpoint
+from activation_client.stream.endpoint import Endpoint, log
 from activation_client.stream.question import Question, close_all
 from activation_client.stream.to_device import resolve_device, to_device
 from activation_client.v1 import activations_pb2 as pb
 from activation_client.view import View
+
+_PROMPTS_AT_ONCE = 32
+
+Reconstruct = Callable[[Any], Any]
+Answer = pb.GetActivationsResponse.Answer
 
 
 class Queries:
@@ -51,11 +56,12 @@ class Queries:
         return TracedSequence(list(found.token_ids), list(found.tokens), found.text, found.source)
 
     def activations(self, prompts: list[pb.Prompt], normalize: bool) -> list[PromptActivations]:
-        results: list[PromptActivations] = []
-        while len(results) < len(prompts):
-            request = next_request(prompts, len(results), self.expected)
-            found = self._ask("GetActivations", request).answer(self._timeout)
-            results += [self._prompt_activations(answer, found, normalize) for answer in found.answers]
+        results = []
+        for answer, values, layout in self._run_prompts(prompts, normalize):
+            role = torch.from_numpy(np.frombuffer(answer.roles, np.uint8).astype(np.int64)).to(values.device)
+            served = torch.from_numpy(_served(answer)).to(values.device)
+            acts = self._view.arrange(values, layout)
+            results.append(PromptActivations(acts, list(answer.token_ids), list(answer.tokens), role, served))
         return results
 
     def sequences(self, info: Info, wanted: Selection) -> Iterator[SequenceBatch]:
@@ -69,27 +75,61 @@ class Queries:
         self,
         info: Info,
         wanted: Selection,
-        reconstruct: Callable[[Any], Any],
+        reconstruct: Reconstruct,
         spliced: list[int],
         request: pb.EvaluateRequest,
         on_progress: Callable[[], object],
     ) -> Evaluation:
         """`spliced` indexes the view's sites. `request` has what all of the evaluation's calls share."""
-        numbers = self._view.site_numbers or range(len(info.sites))
-        request.sites[:], request.sequences_in_all = [numbers[site] for site in spliced], len(wanted.ids)
-        self._ask("Evaluate", request).answer(self._timeout)  # So that a server that cannot do it says so first.
-        sums = LossSums(tuple(info.sites[site] for site in spliced), info.roles)
+        sums, layout = self._begin_evaluation(info, spliced, request, len(wanted.ids)), RowLayout(info.widths)
         with contextlib.closing(self._batches(wanted)) as batches:
             for found in batches:
-                uploads = self._reconstructed(info, reconstruct, found, spliced)
-                for part in by_shard(uploads, wanted.shards):
-                    request.sequences[:] = part
-                    question = self._ask("Evaluate", request, b"".join(uploads.pop(id) for id in part))
+                rows = [
+                    np.frombuffer(each.activations, BITS).reshape(-1, layout.width)[_served(each)] for each in found
+                ]
+                values = self._view.convert(from_bits(np.concatenate(rows)), layout, info.factors)
+                by_id = {each.id: each for each in found}
+                parts = self._uploads(info, reconstruct, values, found, spliced)
+                uploads = {each.id: part for each, part in zip(found, parts, strict=True)}
+                for ids in by_shard(uploads, wanted.shards):
+                    request.sequences[:] = ids
+                    question = self._ask("Evaluate", request, b"".join(uploads.pop(id) for id in ids))
                     for scores in question.answer(self._timeout).sequences:
-                        sums.add(next(each for each in found if each.id == scores.id), scores)
-                    request.sequences_before += len(part)
+                        sums.add(scores.id, by_id[scores.id], scores)
+                    request.sequences_before += len(ids)
                     on_progress()
         return sums.result()
+
+    def evaluate_prompts(
+        self,
+        info: Info,
+        prompts: list[pb.Prompt],
+        batch_size: int,
+        reconstruct: Reconstruct,
+        spliced: list[int],
+        request: pb.EvaluateRequest,
+        on_progress: Callable[[], object],
+    ) -> Evaluation:
+        """Like `evaluate`, for prompts."""
+        sums = self._begin_evaluation(info, spliced, request, len(prompts))
+        while (first := request.sequences_before) < len(prompts):
+            add_prompts(request, prompts, first, min(batch_size, _PROMPTS_AT_ONCE))
+            ran = list(self._run_prompts(list(request.prompts), self._view.normalize))
+            found = [answer for answer, _, _ in ran]
+            values = torch.cat([values[torch.from_numpy(_served(answer))] for answer, values, _ in ran])
+            upload = b"".join(self._uploads(info, reconstruct, values, found, spliced))
+            for scores in self._ask("Evaluate", request, upload).answer(self._timeout).sequences:
+                sums.add(first + scores.id, found[scores.id], scores)
+            request.sequences_before += len(found)
+            request.ClearField("prompts")
+            on_progress()
+        return sums.result()
+
+    def _begin_evaluation(self, info: Info, spliced: list[int], request: pb.EvaluateRequest, count: int) -> LossSums:
+        numbers = self._view.site_numbers or range(len(info.sites))
+        request.sites[:], request.sequences_in_all = [numbers[site] for site in spliced], count
+        self._ask("Evaluate", request).answer(self._timeout)  # So that a server that cannot do it says so first.
+        return LossSums(tuple(info.sites[site] for site in spliced), info.roles)
 
     def _ask(self, method: str, request: Any, upload: bytes = b"") -> Question:
         if self.expected is not None:
@@ -102,32 +142,42 @@ class Queries:
 
         return wanted.batches(ask, self._timeout)
 
-    def _prompt_activations(self, answer: Any, found: pb.GetActivationsResponse, normalize: bool) -> PromptActivations:
-        view, whole = self._view, RowLayout(tuple(found.widths))
-        sites = pick_sites(len(found.factors), view.site_numbers)
-        values = np.frombuffer(answer.activations, "<f4").reshape(len(answer.token_ids), -1)
-        layout, acts = whole.select(sites), torch.from_numpy(whole.pick(values, sites))
-        if normalize:
-            acts *= layout.spread([found.factors[site] for site in sites])
-        acts = acts.to(resolve_device(view.device), view.dtype)
-        return PromptActivations(view.arrange(acts, layout), list(answer.token_ids), list(answer.tokens))
+    def _run_prompts(
+        self, prompts: list[pb.Prompt], normalize: bool
+    ) -> Iterator[tuple[Answer, torch.Tensor, RowLayout]]:
+        """Each prompt's answer, and its `[positions, width]` in the view's sites, dtype and device."""
+        view, done, warned = self._view, 0, set()
+        while done < len(prompts):
+            request = pb.GetActivationsRequest(expected=self.expected)
+            add_prompts(request, prompts, done, _PROMPTS_AT_ONCE)
+            found = self._ask("GetActivations", request).answer(self._timeout)
+            whole, sites = RowLayout(tuple(found.widths)), pick_sites(len(found.factors), view.site_numbers)
+            layout, done = whole.select(sites), done + len(found.answers)
+            for answer in found.answers:
+                for warning in sorted(set(answer.warnings) - warned):
+                    log.warning("%s", warning)
+                    warned.add(warning)
+                raw = np.frombuffer(answer.activations, "<f4").reshape(-1, whole.width)
+                values = torch.from_numpy(whole.pick(raw, sites))
+                if normalize:
+                    values *= layout.spread([found.factors[site] for site in sites])
+                yield answer, values.to(resolve_device(view.device), view.dtype), layout
 
-    def _reconstructed(
-        self, info: Info, reconstruct: Callable[[Any], Any], found: list[pb.Sequence], spliced: list[int]
-    ) -> dict[int, bytes]:
-        """Each sequence's part of an upload."""
-        view, layout = self._view, RowLayout(info.widths)
-        masks = [np.frombuffer(each.served, bool) for each in found]
-        rows = [
-            np.frombuffer(each.activations, BITS).reshape(len(mask), -1)[mask]
-            for each, mask in zip(found, masks, strict=True)
-        ]
-        if not sum(map(len, rows)):
-            return {}
-        given = view.arrange(view.convert(from_bits(np.concatenate(rows)), layout, info.factors), layout)
+    def _uploads(
+        self, info: Info, reconstruct: Reconstruct, rows: torch.Tensor, found: list[Any], spliced: list[int]
+    ) -> list[bytes]:
+        """Each sequence's or prompt's part of an upload. `rows` are their served rows, end to end."""
+        if not len(rows):
+            return [each.served for each in found]
+        layout = RowLayout(info.widths)
+        given = self._view.arrange(rows, layout)
         with torch.no_grad():
             values = torch.cat(checked_sites(given, reconstruct(given), spliced, info.sites), dim=1)
-        if view.normalize:
+        if self._view.normalize:
             values /= layout.select(spliced).spread([info.factors[site] for site in spliced])
-        parts = values.split([len(each) for each in rows])
-        return {each.id: each.served + part.numpy().tobytes() for each, part in zip(found, parts, strict=True)}
+        parts = values.split([int(_served(each).sum()) for each in found])
+        return [each.served + part.numpy().tobytes() for each, part in zip(found, parts, strict=True)]
+
+
+def _served(found: pb.Sequence | Answer) -> np.ndarray:
+    return np.frombuffer(found.served, bool).copy()

@@ -86,11 +86,7 @@ def by_shard(ids: Iterable[int], shards: int) -> list[list[int]]:
 def select(info: Info, split: str, count: Any, start: Any, ids: Any, batch_size: Any) -> Selection:
     if split not in ("train", "validation"):
         raise RequestError(f"split must be 'train' or 'validation', not {split!r}.")
-    if batch_size is None:
-        at_once = info.config["model_batch_size"] if isinstance(info.config["model_batch_size"], int) else 16
-        fitting = _DEFAULT_BATCH_BYTES // (info.config["seq_len"] * sum(info.widths) * BITS.itemsize)
-        batch_size = max(1, min(at_once * (4 if info.config["packing"] else 1), fitting))
-    sizes = whole_number("batch_size", batch_size, 1), info.config["shards"]
+    sizes = sequences_at_once(info, batch_size), info.config["shards"]
     if ids is not None:
         if count is not None or start:
             raise RequestError("Give ids, or count and start, and not both.")
@@ -107,6 +103,15 @@ def select(info: Info, split: str, count: Any, start: Any, ids: Any, batch_size:
         False,
         *sizes,
     )
+
+
+def sequences_at_once(info: Info, batch_size: Any) -> int:
+    """The caller's `batch_size`, or else about a forward batch."""
+    if batch_size is not None:
+        return whole_number("batch_size", batch_size, 1)
+    at_once = info.config["model_batch_size"] if isinstance(info.config["model_batch_size"], int) else 16
+    fitting = _DEFAULT_BATCH_BYTES // (info.config["seq_len"] * sum(info.widths) * BITS.itemsize)
+    return max(1, min(at_once * (4 if info.config["packing"] else 1), fitting))
 
 
 def listed_ids(ids: Any) -> list[int]:

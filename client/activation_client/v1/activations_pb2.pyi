@@ -332,19 +332,14 @@ class GetSequenceResponse(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("text", "conversation", "tokens", "add_generation_prompt")
-    class Message(_message.Message):
-        __slots__ = ("role", "content")
-        ROLE_FIELD_NUMBER: _ClassVar[int]
-        CONTENT_FIELD_NUMBER: _ClassVar[int]
-        role: str
-        content: str
-        def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+    __slots__ = ("text", "conversation", "tokens")
     class Conversation(_message.Message):
-        __slots__ = ("messages",)
-        MESSAGES_FIELD_NUMBER: _ClassVar[int]
-        messages: _containers.RepeatedCompositeFieldContainer[Prompt.Message]
-        def __init__(self, messages: _Optional[_Iterable[_Union[Prompt.Message, _Mapping]]] = ...) -> None: ...
+        __slots__ = ("record", "template_args")
+        RECORD_FIELD_NUMBER: _ClassVar[int]
+        TEMPLATE_ARGS_FIELD_NUMBER: _ClassVar[int]
+        record: str
+        template_args: str
+        def __init__(self, record: _Optional[str] = ..., template_args: _Optional[str] = ...) -> None: ...
     class Tokens(_message.Message):
         __slots__ = ("ids",)
         IDS_FIELD_NUMBER: _ClassVar[int]
@@ -353,12 +348,10 @@ class Prompt(_message.Message):
     TEXT_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
-    ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
     text: str
     conversation: Prompt.Conversation
     tokens: Prompt.Tokens
-    add_generation_prompt: bool
-    def __init__(self, text: _Optional[str] = ..., conversation: _Optional[_Union[Prompt.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[Prompt.Tokens, _Mapping]] = ..., add_generation_prompt: bool = ...) -> None: ...
+    def __init__(self, text: _Optional[str] = ..., conversation: _Optional[_Union[Prompt.Conversation, _Mapping]] = ..., tokens: _Optional[_Union[Prompt.Tokens, _Mapping]] = ...) -> None: ...
 
 class GetActivationsRequest(_message.Message):
     __slots__ = ("expected", "prompts")
@@ -371,14 +364,20 @@ class GetActivationsRequest(_message.Message):
 class GetActivationsResponse(_message.Message):
     __slots__ = ("answers", "factors", "widths", "waiting")
     class Answer(_message.Message):
-        __slots__ = ("token_ids", "tokens", "activations")
+        __slots__ = ("token_ids", "tokens", "activations", "roles", "served", "warnings")
         TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+        ROLES_FIELD_NUMBER: _ClassVar[int]
+        SERVED_FIELD_NUMBER: _ClassVar[int]
+        WARNINGS_FIELD_NUMBER: _ClassVar[int]
         token_ids: _containers.RepeatedScalarFieldContainer[int]
         tokens: _containers.RepeatedScalarFieldContainer[str]
         activations: bytes
-        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ...) -> None: ...
+        roles: bytes
+        served: bytes
+        warnings: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., activations: _Optional[bytes] = ..., roles: _Optional[bytes] = ..., served: _Optional[bytes] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     FACTORS_FIELD_NUMBER: _ClassVar[int]
     WIDTHS_FIELD_NUMBER: _ClassVar[int]
@@ -424,7 +423,7 @@ class GetSequencesResponse(_message.Message):
     def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
 
 class EvaluateRequest(_message.Message):
-    __slots__ = ("expected", "sequences", "sites", "ablates_with_mean", "upload", "name", "sequences_before", "sequences_in_all")
+    __slots__ = ("expected", "sequences", "sites", "ablates_with_mean", "upload", "name", "sequences_before", "sequences_in_all", "prompts")
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
@@ -433,6 +432,7 @@ class EvaluateRequest(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_BEFORE_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_IN_ALL_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
     expected: Identity
     sequences: _containers.RepeatedScalarFieldContainer[int]
     sites: _containers.RepeatedScalarFieldContainer[int]
@@ -441,15 +441,30 @@ class EvaluateRequest(_message.Message):
     name: str
     sequences_before: int
     sequences_in_all: int
-    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ..., ablates_with_mean: bool = ..., upload: _Optional[bytes] = ..., name: _Optional[str] = ..., sequences_before: _Optional[int] = ..., sequences_in_all: _Optional[int] = ...) -> None: ...
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequences: _Optional[_Iterable[int]] = ..., sites: _Optional[_Iterable[int]] = ..., ablates_with_mean: bool = ..., upload: _Optional[bytes] = ..., name: _Optional[str] = ..., sequences_before: _Optional[int] = ..., sequences_in_all: _Optional[int] = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ...) -> None: ...
+
+class NextTokens(_message.Message):
+    __slots__ = ("tokens", "token_ids", "log_probs")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[str]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    log_probs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tokens: _Optional[_Iterable[str]] = ..., token_ids: _Optional[_Iterable[int]] = ..., log_probs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Scores(_message.Message):
-    __slots__ = ("id", "values")
+    __slots__ = ("id", "values", "clean", "spliced")
     ID_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_FIELD_NUMBER: _ClassVar[int]
+    SPLICED_FIELD_NUMBER: _ClassVar[int]
     id: int
     values: bytes
-    def __init__(self, id: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
+    clean: _containers.RepeatedCompositeFieldContainer[NextTokens]
+    spliced: _containers.RepeatedCompositeFieldContainer[NextTokens]
+    def __init__(self, id: _Optional[int] = ..., values: _Optional[bytes] = ..., clean: _Optional[_Iterable[_Union[NextTokens, _Mapping]]] = ..., spliced: _Optional[_Iterable[_Union[NextTokens, _Mapping]]] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
     __slots__ = ("sequences", "waiting")

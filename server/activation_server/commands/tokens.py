@@ -166,8 +166,8 @@ def _save(out: Path, vocabulary: Vocabulary, frequencies: np.ndarray, min_count:
     ids = np.argsort(-frequencies, kind="stable")
     ids = ids[frequencies[ids] >= min_count]
     entries = [
-        json.dumps({"id": int(token), "count": int(frequencies[token]), "text": text})
-        for token, text in zip(ids, vocabulary.pieces(ids), strict=True)
+        json.dumps({"id": int(token), "count": int(frequencies[token]), "text": vocabulary.token_text(token)})
+        for token in ids
     ]
     try:
         out.write_text("[\n" + ",\n".join(entries) + "\n]\n", encoding="utf-8")

@@ -6,27 +6,47 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from activation_server.harvest.harvester import Harvester
+from activation_server.tokens.sequences import TokenSequence
 
 _LOGITS_AT_ONCE = 1 << 25
 SCORED_TOKENS_AT_ONCE = 2048
 KEPT_LOSSES_BYTES = 16 << 20
 _ENTRY_BYTES = 256
+_NEXT_TOKENS = 10
 
 
 @dataclass(frozen=True)
 class Splice:
     """The values to put into one sequence, in place of the model's own."""
 
-    ids: np.ndarray
+    sequence: TokenSequence
     served: np.ndarray
     values: list[torch.Tensor]
     """float32 [served positions, width] for each spliced site: not scaled, and centred if the stream is."""
+    wants_prediction: bool = False
+
+
+class NextTokens(NamedTuple):
+    """The likeliest tokens after a sequence's last position, the likeliest first."""
+
+    ids: list[int]
+    log_probs: list[float]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What splicing does to one sequence."""
+
+    losses: np.ndarray
+    """float32 [sites, 4, scored positions]: the clean, spliced and ablated loss, and the KL."""
+    predictions: list[tuple[NextTokens, NextTokens]]
+    """For each site, clean and spliced. Empty without `wants_prediction`."""
 
 
 class AblatedLosses:
@@ -70,36 +90,53 @@ def score(
     is_centred: bool,
     kept: AblatedLosses,
     run: Callable[[Callable[[], Any]], Any],
-) -> list[np.ndarray]:
-    """float32 [sites, 4, scored positions] for each sequence: the clean, spliced and ablated loss, and the KL.
+) -> list[Scores]:
+    """The scores of each sequence.
 
     A position is scored if it is served and has a next token. Each forward pass is a job of its own for `run`.
     """
-    ids = np.zeros((len(splices), max(len(each.ids) for each in splices)), np.int64)
+    ids = np.zeros((len(splices), max(len(each.served) for each in splices)), np.int64)
     served, scored = np.zeros((2, *ids.shape), bool)
     for row, each in enumerate(splices):
-        length = len(each.ids)
-        ids[row, :length], served[row, :length], scored[row, : length - 1] = each.ids, each.served, each.served[:-1]
+        length = len(each.served)
+        ids[row, :length], served[row, :length] = each.sequence.ids, each.served
+        scored[row, : length - 1] = each.served[:-1]
     targets = torch.from_numpy(np.roll(ids, -1, axis=1)[scored])
+    last = {row: len(each.served) - 1 for row, each in enumerate(splices) if each.wants_prediction}
+    places = torch.from_numpy(np.array([*np.argwhere(scored), *last.items()], np.int64).reshape(-1, 2)).unbind(1)
 
     def final_states(site: int, values: torch.Tensor | None) -> torch.Tensor:
+        """Those of the scored positions, and then of the `last`."""
         change = None if values is None else partial(_put, values, torch.from_numpy(served), is_centred)
-        lengths = [len(each.ids) for each in splices]
-        return run(lambda: harvester.final_states(site, ids, lengths, change)[torch.from_numpy(scored)])
+        lengths = [len(each.served) for each in splices]
+        return run(lambda: harvester.final_states(site, ids, lengths, change)[places])
 
     found, clean_by_model = [], {}
+    predictions: list[list[tuple[NextTokens, NextTokens]]] = [[] for _ in splices]
     for number, (site, ablation) in enumerate(zip(sites, ablations, strict=True)):
         if (model := harvester.plan.sites[site][0]) not in clean_by_model:
             clean_by_model = {model: final_states(site, None)}
         spliced = final_states(site, torch.cat([each.values[number] for each in splices]))
         known = kept.get(key := kept.key(site, ids, served, scored, ablation))
         states = clean_by_model[model], spliced, final_states(site, ablation) if known is None else None
-        found.append(run(partial(_reduce, partial(harvester.logits, site), *states, targets)))
+        logits = partial(harvester.logits, site)
+        found.append(run(partial(_reduce, logits, *states, targets)))
+        if last:
+            before, after = (run(partial(_likeliest, logits, each[len(targets) :])) for each in states[:2])
+            for row, pair in zip(last, zip(before, after, strict=True), strict=True):
+                predictions[row].append(pair)
         if known is None:
             kept.keep(key, found[-1][2])
         else:
             found[-1][2] = known
-    return np.split(np.stack(found), scored.sum(axis=1).cumsum()[:-1], axis=2)
+    losses = np.split(np.stack(found), scored.sum(axis=1).cumsum()[:-1], axis=2)
+    return list(map(Scores, losses, predictions))
+
+
+def _likeliest(logits: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> list[NextTokens]:
+    log_probs = logits(states).log_softmax(-1, torch.float32)
+    top = log_probs.topk(min(_NEXT_TOKENS, log_probs.shape[-1]))
+    return list(map(NextTokens, top.indices.tolist(), top.values.tolist()))
 
 
 def _put(values: torch.Tensor, served: torch.Tensor, is_centred: bool, clean: torch.Tensor) -> torch.Tensor:
@@ -122,7 +159,7 @@ def _reduce(
     if not len(targets):
         return found.cpu().numpy()
     size = max(1, _LOGITS_AT_ONCE // logits(clean[:1]).shape[-1])
-    for part in (slice(first, first + size) for first in range(0, len(targets), size)):
+    for part in (slice(first, min(first + size, len(targets))) for first in range(0, len(targets), size)):
         wanted = targets[part, None].to(clean.device)
         if ablated is not None:
             found[2, part] = -logits(ablated[part]).log_softmax(-1, torch.float32).gather(1, wanted)[:, 0]

@@ -6,7 +6,6 @@ import io
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,20 +27,16 @@ from activation_server.errors import InputError, one_line
 from activation_server.harvest.plan import sites_of
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.queries.cache_files import CacheFiles
+from activation_server.queries.prompt_reader import EncodedPrompt
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class EncodedPrompt:
-    text: str
-    """What the entry is filed under: the text, the conversation as its template writes it, or the ids decoded."""
-    token_ids: np.ndarray
-    tokens: list[str]
-
-
 class PromptCache:
-    """May be used from any thread. A full disk, or any fault once it is open, costs a warning and never an answer."""
+    """Prompts' activations on disk, for use from any thread.
+
+    A full disk, or any fault once the cache is open, costs a warning and never an answer.
+    """
 
     def __init__(
         self, root: Path, max_bytes: int, checkpoints: list[Checkpoint], layout: RowLayout, dtype: str, center: bool
@@ -103,7 +98,8 @@ class PromptCache:
         with contextlib.suppress(GetActivationsError, OSError), self._files.lock:
             folder = entry_folder(self._root, record[STAMP]["model"], record["hash"])
             stored = read_prompt(folder)
-            if all(stored.get(key) == value for key, value in record.items()):
+            # Releases differ in how they spell the tokens, and the stamp has their ids.
+            if all(stored.get(key) == value for key, value in record.items() if key != "tokens"):
                 arrays = read_archive(folder, stored)
                 self._files.touch(folder)
                 return arrays

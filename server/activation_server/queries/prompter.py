@@ -6,24 +6,20 @@ from functools import partial
 import numpy as np
 import torch
 
-from activation_server.errors import InputError
-from activation_server.queries.cache import EncodedPrompt, PromptCache
+from activation_server.queries.cache import PromptCache
+from activation_server.queries.prompt_reader import EncodedPrompt, PromptReader
 from activation_server.queries.sequence_runner import RunOnModels, SequenceRunner
-from activation_server.sources.conversations import Conversation, read_conversation
 from activation_server.stream.live import LiveStream
-
-Given = str | list[dict[str, str]] | np.ndarray
-"""Text gets one BOS, and a conversation exactly its template's ids. Token ids run as they are."""
 
 _TOKENS_AT_ONCE = 2048
 
 
 class Prompter:
-    """Runs trainers' prompts through the stream's models. Its `sequences` runs the data's own sequences."""
+    """Runs the prompts that its `reader` has encoded, or finds them in the cache. `sequences` runs the data's own."""
 
     def __init__(self, live: LiveStream, shard: int = 0) -> None:
         config, self.sequences = live.config, SequenceRunner(live, shard)
-        self._vocabulary, self._harvester, self._seq_len = live.vocabulary, live.harvester, config.seq_len
+        self.reader, self._harvester = PromptReader(config, live.vocabulary), live.harvester
         self._cache = None
         if config.prompt_cache and not shard:
             plan = live.harvester.plan
@@ -44,28 +40,6 @@ class Prompter:
         for index, prompt in enumerate(prompts):
             acts = self._cache.get(prompt, partial(compute, index)) if self._cache else compute(index, prompt.token_ids)
             yield acts.numpy().tobytes()
-
-    def encode(self, given: Given, add_generation_prompt: bool = False) -> EncodedPrompt:
-        """Raises `InputError` for a prompt that cannot be run."""
-        if add_generation_prompt and not isinstance(given, list):
-            raise InputError("add_generation_prompt is for conversations, and this prompt is not one.")
-        if isinstance(given, np.ndarray):
-            text, ids = None, given
-        elif isinstance(given, str):
-            text, ids = given, self._vocabulary.encode_text(given)
-        else:
-            text = self._vocabulary.template().render(
-                read_conversation(given, {}) or Conversation([]), add_generation_prompt
-            )
-            ids = self._vocabulary.encode_rendered(text)
-        if not 1 <= len(ids) <= self._seq_len:
-            raise InputError(f"The prompt has {len(ids):,} tokens, and must have 1 to seq_len = {self._seq_len}.")
-        if ids.max() >= self._vocabulary.size:
-            raise InputError(
-                f"The prompt has id {ids.max()}, but the models' ids are 0 to {self._vocabulary.size - 1}."
-            )
-        pieces = self._vocabulary.pieces(ids, is_conversation=isinstance(given, list))
-        return EncodedPrompt(self._vocabulary.decode(ids) if text is None else text, ids, pieces)
 
 
 def _next_batch(waiting: list[np.ndarray]) -> list[np.ndarray]:

@@ -1,8 +1,8 @@
-"""Runs the data's own sequences, whole and in order: for their activations, or with others spliced in."""
+"""Runs sequences whole: the data's own for their activations, and those or prompts with others spliced in."""
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from activation_client.core.layout import FIRST_VALIDATION_ID, shard_of, to_bits
 from activation_server.errors import InputError
-from activation_server.harvest.losses import SCORED_TOKENS_AT_ONCE, AblatedLosses, Splice, score
+from activation_server.harvest.losses import SCORED_TOKENS_AT_ONCE, AblatedLosses, Scores, Splice, score
 from activation_server.harvest.scaling import FIT
 from activation_server.harvest.transfer import download
 from activation_server.stream.live import LiveStream, NotReadYet
@@ -24,7 +24,7 @@ RunOnModels = Callable[[Callable[[], Any]], Any]
 
 @dataclass(frozen=True)
 class Harvested:
-    """One whole sequence, with its activations and the positions that the stream serves."""
+    """One of the data's sequences, with its activations."""
 
     id: int
     sequence: TokenSequence
@@ -34,7 +34,7 @@ class Harvested:
 
 
 class SequenceRunner:
-    """Runs the data's own sequences for a trainer: for their activations, or to score a reconstruction."""
+    """Runs whole sequences on a live stream's models, between its forward batches."""
 
     def __init__(self, live: LiveStream, shard: int) -> None:
         self._config, self._live, self._shard = live.config, live, shard
@@ -57,36 +57,47 @@ class SequenceRunner:
                     yield Harvested(id, sequence, served, to_bits(values[row, start:stop]))
 
     def evaluate(
-        self, ids: list[int], sites: list[int], with_mean: bool, upload: bytearray, run: RunOnModels
-    ) -> Iterator[np.ndarray]:
-        """float32 [sites, 4, scored positions] for each sequence. The proto describes `upload`."""
+        self,
+        wanted: Sequence[int] | Sequence[TokenSequence],
+        sites: list[int],
+        with_mean: bool,
+        upload: bytearray,
+        run: RunOnModels,
+    ) -> Iterator[Scores]:
+        """The scores of each of the data's sequences, by id, or of each prompt. The proto describes `upload`."""
         self._check_sites(sites)
         layout, description = self._layout.select(sites), self._live.description
         means = self._layout.split(torch.from_numpy(description.mean) / self._layout.spread(description.factors))
         ablations = [means[site] * with_mean for site in sites]
         given, rest = [], np.frombuffer(upload, np.uint8)
-        for id in ids:
+        for number, each in enumerate(wanted):
+            is_prompt = isinstance(each, TokenSequence)
+            name = f"prompt {number}" if is_prompt else f"sequence {each}"
             try:
-                sequence = self._find(id)
+                sequence = each if isinstance(each, TokenSequence) else self._find(each)
             except IndexError as error:
-                raise InputError(f"There is no sequence {id}.") from error
+                raise InputError(f"There is no {name}.") from error
             served, rest = rest[: len(sequence.ids)] != 0, rest[len(sequence.ids) :]
             size = 4 * layout.width * int(served.sum())
             if len(served) < len(sequence.ids) or len(rest) < size or (served & ~sequence.keep).any():
-                raise InputError(f"The upload does not fit sequence {id}.")
+                raise InputError(f"The upload does not fit {name}.")
             values, rest = rest[:size].view("<f4").reshape(-1, layout.width), rest[size:]
             if not np.isfinite(values).all():
-                raise InputError(f"The reconstruction of sequence {id} has NaN or infinity.")
-            given.append((sequence.ids, served, values))
+                raise InputError(f"The reconstruction of {name} has NaN or infinity.")
+            given.append((sequence, served, values, is_prompt))
         if len(rest):
             raise InputError("The upload is longer than its sequences.")
         at_once = max(1, SCORED_TOKENS_AT_ONCE // self._config.seq_len)
         for first in range(0, len(given), at_once):
             part = [  # Copied only now, and only because the upload does not align them.
-                Splice(tokens, served, layout.split(torch.from_numpy(values.copy())))
-                for tokens, served, values in given[first : first + at_once]
+                Splice(sequence, served, layout.split(torch.from_numpy(values.copy())), is_prompt)
+                for sequence, served, values, is_prompt in given[first : first + at_once]
             ]
             yield from score(self._live.harvester, part, sites, ablations, self._config.center, self._ablated, run)
+
+    def token_text(self, site: int, token: int, is_conversation: bool) -> str:
+        """The text of a token that the site's model predicts."""
+        return self._live.vocabulary.token_text(token, is_conversation)
 
     def _check_sites(self, sites: list[int]) -> None:
         if not self._config.evaluation:

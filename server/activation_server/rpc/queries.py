@@ -1,8 +1,10 @@
 """Answers beside the stream: about sequences, prompts and evaluations."""
 
 import asyncio
+import contextlib
+import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,13 +15,15 @@ import numpy as np
 from activation_client.core.layout import UNKNOWN_ROLE
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.errors import InputError
-from activation_server.queries.prompter import Given, Prompter
+from activation_server.queries.prompt_reader import EncodedPrompt, Given, Record
+from activation_server.queries.prompter import Prompter
 from activation_server.queries.sequence_runner import RunOnModels
 from activation_server.rpc.methods import Responses
 from activation_server.rpc.requests import MAX_NAME_CHARACTERS, MAX_QUERY_BYTES, Query
 from activation_server.sharing.trainer import HEARTBEAT_SECONDS
 from activation_server.stream.interface import Description, Stream
 from activation_server.stream.memory_plan import out_of_memory_explained
+from activation_server.tokens.sequences import TokenSequence
 from activation_server.transport.refusal import Refusal
 from activation_server.worker import Worker
 
@@ -54,7 +58,7 @@ class Job:
     @property
     def sequences(self) -> int:
         request = self.query.request
-        return max(request.sequences_in_all, request.sequences_before + len(request.sequences))
+        return max(request.sequences_in_all, request.sequences_before + len(request.sequences) + len(request.prompts))
 
 
 class Answerer:
@@ -125,17 +129,26 @@ class Answerer:
 
     def _activations(self, request: pb.GetActivationsRequest, run: RunOnModels) -> pb.GetActivationsResponse:
         """Answers as many of the prompts as fit one answer."""
-        if not 1 <= len(request.prompts) <= MAX_PROMPTS:
-            raise Refusal(f"The call has {len(request.prompts)} prompts, and must have 1 to {MAX_PROMPTS}.")
-        prompter, layout = self._with_models(), self._description.layout
-        prompts = [prompter.encode(_given(each), each.add_generation_prompt) for each in request.prompts]
+        prompter, layout, prompts = self._with_models(), self._description.layout, self._encoded(request.prompts)
         sizes = np.cumsum([4 * layout.width * len(prompt.token_ids) for prompt in prompts])
         _check_size(sizes[0], "Shorten the prompt")
         prompts = prompts[: max(1, int(np.count_nonzero(sizes <= PROMPT_ANSWER_BYTES)))]
         response = pb.GetActivationsResponse(factors=self._description.factors, widths=layout.widths)
         for prompt, values in zip(prompts, prompter.answer(prompts, run), strict=True):
-            response.answers.add(token_ids=prompt.token_ids.tolist(), tokens=prompt.tokens, activations=values)
+            response.answers.add(
+                token_ids=prompt.token_ids.tolist(),
+                tokens=prompt.tokens,
+                activations=values,
+                roles=_role_bytes(prompt.sequence),
+                served=prompt.sequence.keep.tobytes(),
+                warnings=prompt.warnings,
+            )
         return response
+
+    def _encoded(self, prompts: Sequence[pb.Prompt]) -> list[EncodedPrompt]:
+        if not 1 <= len(prompts) <= MAX_PROMPTS:
+            raise Refusal(f"The call has {len(prompts)} prompts, and must have 1 to {MAX_PROMPTS}.")
+        return [self._with_models().reader.encode(_given(each)) for each in prompts]
 
     def _sequences(self, request: pb.GetSequencesRequest, run: RunOnModels) -> pb.GetSequencesResponse:
         runner, sites, layout = self._with_models().sequences, self._checked_sites(request), self._description.layout
@@ -143,26 +156,37 @@ class Answerer:
         _check_size(most_rows * layout.select(sites).row_bytes, "Lower batch_size, or ask for fewer sites")
         response = pb.GetSequencesResponse()
         for each in runner.harvest(list(request.sequences), run):
-            ids, roles = each.sequence.ids, each.sequence.roles
             response.sequences.add(
                 id=each.id,
                 source_index=each.sequence.source_index,
-                token_ids=ids.astype("<i4").tobytes(),
-                roles=bytes([UNKNOWN_ROLE]) * len(ids) if roles is None else roles.tobytes(),
+                token_ids=each.sequence.ids.astype("<i4").tobytes(),
+                roles=_role_bytes(each.sequence),
                 served=each.served.tobytes(),
                 activations=layout.pick(each.values, sites).tobytes(),
             )
         return response
 
     async def _evaluate(self, job: Job, run: RunOnModels) -> pb.EvaluateResponse:
-        request, response = job.query.request, pb.EvaluateResponse()
-        runner, ids = self._with_models().sequences, list(request.sequences)
-        sites = self._checked_sites(request) or list(range(len(self._description.sites)))
-        scores = runner.evaluate(ids, sites, request.ablates_with_mean, job.query.upload, run)
-        while (values := await self._threads["Evaluate"].run(lambda: next(scores, None))) is not None:
-            response.sequences.add(id=ids[job.scored], values=values.tobytes())
+        response, answers = pb.EvaluateResponse(), self._scores(job.query, run)
+        while (scores := await self._threads["Evaluate"].run(lambda: next(answers, None))) is not None:
+            response.sequences.append(scores)
             job.scored += 1
         return response
+
+    def _scores(self, query: Query, run: RunOnModels) -> Iterator[pb.Scores]:
+        request, runner = query.request, self._with_models().sequences
+        sites = self._checked_sites(request) or list(range(len(self._description.sites)))
+        if request.prompts and request.sequences:
+            raise Refusal("The call has both sequences and prompts.")
+        prompts = [each.sequence for each in self._encoded(request.prompts)] if request.prompts else []
+        found = runner.evaluate(prompts or request.sequences, sites, request.ablates_with_mean, query.upload, run)
+        for number, scores in enumerate(found):
+            message = pb.Scores(id=number if prompts else request.sequences[number], values=scores.losses.tobytes())
+            for site, pair in zip(sites, scores.predictions, strict=False):
+                for field, (ids, log_probs) in zip((message.clean, message.spliced), pair, strict=True):
+                    tokens = [runner.token_text(site, id, prompts[number].is_conversation) for id in ids]
+                    field.add(tokens=tokens, token_ids=ids, log_probs=log_probs)
+            yield message
 
     def _checked_sites(self, request: pb.GetSequencesRequest | pb.EvaluateRequest) -> list[int]:
         sites, count = list(request.sites), len(self._description.sites)
@@ -216,7 +240,19 @@ def _given(prompt: pb.Prompt) -> Given:
         case "text":
             return prompt.text
         case "conversation":
-            return [{"role": each.role, "content": each.content} for each in prompt.conversation.messages]
+            return Record(_object(prompt.conversation.record), _object(prompt.conversation.template_args))
         case "tokens":
             return np.array(prompt.tokens.ids, np.int64)
     raise Refusal("A prompt has no text, conversation or tokens.")
+
+
+def _object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text or "{}"), dict):
+            json.dumps(found, ensure_ascii=False).encode()  # JSON can spell half of a surrogate pair.
+            return found
+    raise Refusal("A conversation's record and template_args must be JSON objects, in valid Unicode.")
+
+
+def _role_bytes(sequence: TokenSequence) -> bytes:
+    return bytes([UNKNOWN_ROLE]) * len(sequence.ids) if sequence.roles is None else sequence.roles.tobytes()

@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import functools
 import weakref
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
@@ -73,8 +72,7 @@ class LiveStream:
         self.scaler = scaler
         self._buffers = buffers
         self._dealing = Dealing(config, corpus.train, seed)
-        token_text = functools.cache(lambda token: vocabulary.pieces([token])[0])
-        self._dropped = DroppedRows(harvester.plan.site_name, token_text)
+        self._dropped = DroppedRows(harvester.plan.site_name, vocabulary.token_text)
         self._dealer, self._collector = Worker("deal"), Worker("collect")
         for worker in (self._dealer, self._collector):
             weakref.finalize(self, worker.close)
@@ -132,9 +130,8 @@ class LiveStream:
 
     def trace(self, sequence: int) -> Trace:
         found = self.sequence(sequence)
-        shown = found.ids, found.is_conversation
-        tokens, text = self.vocabulary.pieces(*shown), self.vocabulary.decode(*shown)
-        return Trace(found.ids.tolist(), tokens, text, found.source)
+        tokens = self.vocabulary.pieces(found.ids, found.is_conversation)
+        return Trace(found.ids.tolist(), tokens, "".join(tokens), found.source)
 
     def overview(self) -> Overview:
         epochs = None if self.config.epochs == "forever" else self.config.epochs

@@ -48,10 +48,10 @@ class ChatTemplate:
         """False if the template never names the variable, so that its value can change nothing."""
         return variable in self._words
 
-    def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+    def render(self, conversation: Conversation) -> str:
         if fault := fault_in(conversation.messages):
             raise InputError(f"the conversation cannot be read: {fault}")
-        return self._apply(conversation, self._fitted(conversation.messages), add_generation_prompt)
+        return self._apply(conversation, self._fitted(conversation.messages))
 
     def label(self, conversation: Conversation, text: str) -> Rendering:
         """`text` is `render(conversation)`."""
@@ -65,10 +65,10 @@ class ChatTemplate:
         """Whether some tool call's arguments are stored in a form that this template does not write."""
         return self._fitted(messages) != messages
 
-    def _apply(self, conversation: Conversation, messages: list[Message], opens_reply: bool = False) -> str:
+    def _apply(self, conversation: Conversation, messages: list[Message]) -> str:
         """Renders `messages` with the conversation's tools and variables."""
         given = (conversation.template_args or {}).items()
-        variables = {"add_generation_prompt": opens_reply} | {name: value for name, value in given if self.knows(name)}
+        variables = {name: value for name, value in given if self.knows(name)}
         tools = variables["tools"] = conversation.tools or variables.get("tools")
         try:
             jinja = _STOPPED_CLOCK + self._named["tool_use" if tools and "tool_use" in self._named else "default"]

@@ -45,9 +45,8 @@ def _runs_of_text(vocabulary: Vocabulary, ids: list[int]) -> list[list[int]]:
 def _round_trip(vocabulary: Vocabulary, runs: list[list[int]]) -> tuple[list[list[int]], int, int]:
     """The ids that the runs' texts give, how many of the runs' pairs are among them, and how many were looked for."""
     again = vocabulary.encode_again(runs)
-    tokens = list({token for run in runs for token in run})
     # Text that was tokenized line by line differs at whitespace, and an id past the tokenizer's has no text.
-    pieces = zip(tokens, vocabulary.pieces(tokens), strict=True)
+    pieces = {token: vocabulary.token_text(token) for run in runs for token in run}.items()
     telling = {token: piece for token, piece in pieces if piece.strip() not in ("", f"<{token}>")}
     if all(len(piece) == 1 for piece in telling.values()):  # Single bytes or letters may come in any order.
         return again, 0, 0

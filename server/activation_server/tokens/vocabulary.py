@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from activation_server.models.checkpoints import Checkpoint
 from activation_server.sources.conversations import Conversation
 from activation_server.storage.digests import digest_json
 from activation_server.tokens.chat_template import ChatTemplate, Rendering
+from activation_server.tokens.pieces import cut_at, find_offsets, whole_characters
 from activation_server.tokens.roles import token_roles
 from activation_server.tokens.tokenizer_files import (
     adapted_tokenizer,
@@ -24,6 +25,7 @@ from activation_server.tokens.tokenizer_files import (
     special_ids,
 )
 
+_CACHED_PIECES = 1 << 18
 _PROBE_TEXT = " Ünï\u0308code \ufb01 ½, CAPS isn't\t1234567\r\n\n  if x:  漢字 🙂 "
 _PROBE_CONVERSATION = Conversation([{"role": role, "content": "a"} for role in ("user", "assistant", "user")])
 
@@ -93,29 +95,36 @@ class Vocabulary:
             return "".join(self.pieces(ids))
         return tokenizer.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False)
 
-    @functools.cached_property
-    def _pieces(self) -> dict[bool, dict[int, str]]:
-        """Those met so far. A recording asks for every token of every sequence."""
-        return {False: {}, True: {}}
-
     def pieces(self, ids: Sequence[int] | np.ndarray, is_conversation: bool = False) -> list[str]:
-        """Each token's own text, or `<id>` for one that has none."""
-        if self._tokenizer is None:
-            return [f"<{token}>" for token in ids]
-        # SentencePiece drops the space that opens a text, so each token is decoded behind another.
-        lead = self._encode(self._tokenizer, ["a"])[0].tolist()
-        skip = len(self.decode(lead, is_conversation))
-        tokens, known = np.asarray(ids).tolist(), self._pieces[is_conversation]
-        for token in set(tokens) - known.keys():
-            known[token] = self.decode([*lead, token], is_conversation)[skip:] or f"<{token}>"
-        return [known[token] for token in tokens]
+        """Each token's piece of the sequence's text. A character of several tokens is in the last of them."""
+        return whole_characters(np.asarray(ids).tolist(), self._texts_of[is_conversation])
+
+    def token_text(self, token: int, is_conversation: bool = False) -> str:
+        """The text of a token that stands alone, or `<id>` for one that has none."""
+        return self._texts_of[is_conversation]((int(token),))
+
+    def pieces_of_text(self, text: str, is_conversation: bool = False) -> list[str]:
+        """The text, cut into its tokens. Unlike `pieces`, this keeps what the tokenizer normalizes or does not know."""
+        [(ids, offsets)] = self._encode_with_offsets([text], is_conversation)
+        # Decoding comes first, because offsets may leave out a token's spaces.
+        return decoded if "".join(decoded := self.pieces(ids, is_conversation)) == text else cut_at(text, offsets)
+
+    @functools.cached_property
+    def _texts_of(self) -> list[Callable[[tuple[int, ...]], str]]:
+        """For text and for conversations. They are cached, because a recording asks for every token."""
+        # SentencePiece drops the space that opens a text, so tokens are decoded behind another.
+        lead = self._encode(self._tokenizer, ["a"])[0].tolist() if self.has_tokenizer else None
+
+        def text_of(is_conversation: bool, ids: tuple[int, ...]) -> str:
+            if lead is None:
+                return f"<{ids[0]}>"
+            skip = len(self.decode(lead, is_conversation))
+            return self.decode([*lead, *ids], is_conversation)[skip:] or f"<{ids[0]}>"
+
+        return [functools.lru_cache(_CACHED_PIECES)(functools.partial(text_of, kind)) for kind in (False, True)]
 
     def encode_text(self, text: str) -> np.ndarray:
         return self.with_bos(self.encode_batch([_unicode(text)])[0])
-
-    def encode_rendered(self, text: str) -> np.ndarray:
-        """A conversation's ids from its template's text, with nothing added."""
-        return self._checked(self._encode(self._chat_tokenizer, [_unicode(text)])[0], is_conversation=True)
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         """int32 ids, with no special tokens added."""
@@ -127,17 +136,10 @@ class Vocabulary:
 
     def encode_with_roles(self, renderings: list[Rendering]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each conversation's ids, with no special tokens added, and their roles."""
-        texts = [rendering.text for rendering in renderings]
-        if backend := getattr(self._chat_tokenizer, "backend_tokenizer", None):
-            encodings = backend.encode_batch(texts, add_special_tokens=False)
-            rows = [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
-            offsets = [np.fromiter(chain.from_iterable(each.offsets), np.int64).reshape(-1, 2) for each in encodings]
-        else:
-            rows = self._encode(self._chat_tokenizer, texts)
-            offsets = [_find_offsets(text, self.pieces(ids, True)) for text, ids in zip(texts, rows, strict=True)]
+        encoded = self._encode_with_offsets([rendering.text for rendering in renderings], True)
         return [
-            (self._checked(ids, True), token_roles(rendering.roles, places))
-            for ids, rendering, places in zip(rows, renderings, offsets, strict=True)
+            (self._checked(ids, True), token_roles(rendering.roles, offsets))
+            for (ids, offsets), rendering in zip(encoded, renderings, strict=True)
         ]
 
     def with_bos(self, ids: np.ndarray) -> np.ndarray:
@@ -205,6 +207,19 @@ class Vocabulary:
         else:  # This skips the offsets and masks that the wrapper builds.
             rows = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [np.array(row, dtype=np.int32) for row in rows]
+
+    def _encode_with_offsets(self, texts: list[str], is_conversation: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, and the span of characters of each as [tokens, 2]."""
+        tokenizer = self._chat_tokenizer if is_conversation else self._tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            return [
+                (np.array(each.ids, np.int32), np.fromiter(chain.from_iterable(each.offsets), np.int64).reshape(-1, 2))
+                for each in backend.encode_batch(texts, add_special_tokens=False)
+            ]
+        return [
+            (ids, find_offsets(text, [self.token_text(token, is_conversation) for token in ids]))
+            for text, ids in zip(texts, self._encode(tokenizer, texts), strict=True)
+        ]
 
     def _special_id(self, holder: Any, role: str) -> int | None:
         value = getattr(holder, f"{role}_token_id", None)
@@ -278,13 +293,3 @@ def _unicode(text: str) -> str:
     except UnicodeEncodeError as error:
         raise InputError(f"the text is not valid Unicode: {one_line(error)}") from error
     return text
-
-
-def _find_offsets(text: str, pieces: list[str]) -> np.ndarray:
-    """For a tokenizer that gives none. A token that is only a part of a character is put at the next character."""
-    offsets, end = [], 0
-    for piece in map(str.strip, pieces):
-        start = text.find(piece, end, end + len(piece) + 64)
-        offsets.append((end, end + 1) if start < 0 else (start, start + max(1, len(piece))))
-        end = end if start < 0 else start + len(piece)
-    return np.minimum(np.array(offsets, dtype=np.int64).reshape(-1, 2), len(text))
