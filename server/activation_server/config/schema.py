@@ -44,6 +44,8 @@ Hooks = Annotated[list[Name], BeforeValidator(_as_list), AfterValidator(_refuse_
 
 
 class Table(BaseModel):
+    """A table of a config. It cannot be changed, and refuses keys that it does not know."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
@@ -124,6 +126,8 @@ MAX_SHARDS = 256  # A trainer holds a connection and two threads for each.
 
 
 class Model(Table):
+    """One `[[models]]` table."""
+
     name: Name
     """A hub name or a folder."""
     revision: Name | None = None

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import time
-from functools import partial
 from typing import Any
 
 import grpc
@@ -74,7 +73,11 @@ class Upstream:
     async def answer(self, query: Query) -> Responses:
         """One attempt. Closing the result cancels the call at the upstream too."""
         heard: asyncio.Queue[Any] = asyncio.Queue()
-        deliver: Any = partial(asyncio.get_running_loop().call_soon_threadsafe, heard.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def deliver(response: Any) -> None:
+            loop.call_soon_threadsafe(heard.put_nowait, response)
+
         attempt = Attempt(self.endpoint, query.method, self._expecting(query.request), query.upload, deliver)
         job = Job(query)
         if query.method == "Evaluate":
