@@ -153,6 +153,12 @@ def test_another_recordings_folder_is_refused_and_left_as_it_was(settings, made,
     assert contents(recording) == contents(made[1])
 
 
+def test_factors_are_compared_when_an_earlier_release_spelled_the_fingerprint_otherwise(settings, recording):
+    edit_manifest(recording, lambda manifest: manifest["fingerprint"].update(packing=False))
+    with pytest.raises(InputError, match="the list of factors was"):
+        run_record(settings | {"normalize": "none"}, recording)
+
+
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "train-000000.safetensors"])
 def test_a_folder_that_holds_something_else_is_refused_before_the_models_are_looked_at(settings, tmp_path, name):
     (folder := tmp_path / "out").mkdir()

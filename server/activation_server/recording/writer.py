@@ -289,7 +289,8 @@ def _check_same(found: Manifest, wanted: Manifest, url: str) -> None:
     """Not the config: it may gain keys, and most of its keys decide neither rows nor values."""
     check_format(found, url)
     old, new = ({**each.fingerprint, "--max-file-bytes": each.max_file_bytes} for each in (found, wanted))
-    if old == new:  # With other models or data the factors differ too, and naming them would only distract.
+    # With other models or data the factors differ too, and naming them would only distract.
+    if not differences(as_json(old), as_json(new)):
         old, new = {"the list of factors": found.factors}, {"the list of factors": wanted.factors}
     if changes := differences(as_json(old), as_json(new)):
         raise InputError(f"{url!r} holds another recording: {changes} {_remedy(found)}")

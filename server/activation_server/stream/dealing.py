@@ -60,7 +60,9 @@ class Dealing:
             known = yield from self._count(limit, activity)
             if known < limit:
                 if start.page > self._geometry.last_page(known):
-                    raise PositionError(f"Epoch {start.epoch} has no page {start.page}. The state is damaged.")
+                    raise PositionError(
+                        f"Epoch {start.epoch} has no page {start.page}. The state is damaged, or is of a longer stream."
+                    )
                 return
             if time.monotonic() - reported_at > _SEEK_SECONDS:
                 yield Step(activity)
