@@ -74,7 +74,7 @@ def test_full_sequences_never_need_more_than_the_capacity(length, capacity):
 
 
 def plain_deal(groups, geometry, seed):
-    """The shuffle as internals.md states it, a row at a time: (page, offset, the other labels, place in its group)."""
+    """The shuffle as deal.py states it, a row at a time: (page, offset, the other labels, place in its group)."""
     width, (low, high), dealt = geometry.span, geometry.tail(len(groups)), []
     for number, group in enumerate(groups):
         rows, start = [], 0

@@ -1,4 +1,4 @@
-"""Makes recordings in the test's own process, and reads them as docs/recording-format.md says to."""
+"""Makes recordings in the test's own process, and reads them as core/recording_format.py says to."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The format: its page, its fixture, and the damage that readers must notice."""
+"""The format: its specification, its fixture, and the damage that readers must notice."""
 
 import argparse
 import hashlib
@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from activation_client import Recording, RecordingError, RequestError, Site
+from activation_client.core import recording_format
 from activation_client.core.recording_format import checksum
 from activation_server.commands import verify
 from activation_server.errors import InputError
@@ -20,32 +21,32 @@ from tests.recording.support import Counting, contents, edit_manifest, flip_bit,
 from tests.streams import hidden_states, places, read_rows, stream_of
 
 FIXTURE = Path(__file__).parent / "format-1"
-PAGE = Path(__file__).parents[2] / "docs" / "recording-format.md"
+SPECIFICATION = recording_format.__doc__
 
 
-def code_on_the_page(folder):
+def specified_code(folder):
     names = {"folder": folder}
-    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", SPECIFICATION, re.DOTALL):
         exec(block, names)
     return names
 
 
-def test_the_pages_code_reads_the_live_streams_rows_with_only_json_and_safetensors(settings, recording):
-    page, stream = code_on_the_page(recording), stream_of(settings)
-    files, (labels, _, acts) = list(page["read_files"](recording)), read_rows(stream)
+def test_the_specified_code_reads_the_live_streams_rows_with_only_json_and_safetensors(settings, recording):
+    code, stream = specified_code(recording), stream_of(settings)
+    files, (labels, _, acts) = list(code["read_files"](recording)), read_rows(stream)
     manifest = json.loads((recording / "manifest.json").read_text())
 
     assert torch.equal(torch.cat([file["activations"] for file in files]), acts)
     for name in labels.dtype.names:
         assert torch.cat([file[name] for file in files]).tolist() == labels[name].tolist()
     for file in manifest["train"] + manifest["validation"]:
-        assert page["checksum"]((recording / file["file"]).read_bytes()) == file["checksum"]
-    assert page["manifest_checksum"](manifest) == manifest["checksum"]
+        assert code["checksum"]((recording / file["file"]).read_bytes()) == file["checksum"]
+    assert code["manifest_checksum"](manifest) == manifest["checksum"]
     assert manifest["sites"] == [
         {"model": m, "hook": "blocks.2.hook_resid_pre", "layer": 2, "width": 32} for m in settings["models"]
     ]
     assert (manifest["format"], manifest["rows"], manifest["config"]["seq_len"]) == (2, 464, 9)
-    assert set(re.findall(r"`(\w+)`", PAGE.read_text())) >= {*manifest, *manifest["train"][0], *files[0]}
+    assert set(re.findall(r"`(\w+)`", SPECIFICATION)) >= {*manifest, *manifest["train"][0], *files[0]}
 
 
 def test_recorded_values_over_the_factors_are_the_models_own(settings, recording, token_file):
@@ -80,7 +81,7 @@ def test_the_format_1_fixture_opens_and_replays_in_the_order_that_it_always_has(
 @pytest.mark.parametrize("size", [0, 1, 4095, 4096, 4097, (4 << 20) + 4096, (9 << 20) + 13])
 def test_the_checksum_is_the_pages_at_any_size(size):
     data = np.random.default_rng(size).integers(0, 256, size, np.uint8)
-    assert checksum(data) == code_on_the_page(FIXTURE)["checksum"](data.tobytes())
+    assert checksum(data) == specified_code(FIXTURE)["checksum"](data.tobytes())
 
 
 def test_the_checksum_notices_damage_that_a_plain_sum_would_not():

@@ -20,6 +20,7 @@ from activation_client.stream import carriers
 from activation_client.v1 import activations_pb2 as pb
 from activation_server.stream.rows import Rows
 from activation_server.transport import carriers as sending
+from examples.grpc_client import read_batches
 from tests.numbered import Numbered, labels_of, numbers, serve_numbered, values
 from tests.proxy import Proxy
 from tests.rpc.calls import channel_to, credit, first, status, stream, subscribe, trainer
@@ -63,15 +64,12 @@ def test_memory_is_reused_only_when_no_view_of_a_batch_is_left(endless, connect,
     assert torch.equal(torch.stack(kept), -values(range(3, 480, 80)).to(dtype)) and len(addresses) < 40
 
 
-def test_the_client_in_the_protocols_page_reads_three_batches(endless, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    names = {"channel": channel_to(endless.address)}
-    assert 'grpc.insecure_channel("localhost:50051")' in example
-    exec(example.replace('grpc.insecure_channel("localhost:50051")', "channel"), names)
+def test_the_example_that_uses_only_the_stubs_reads_three_batches(endless):
+    with channel_to(endless.address) as channel:
+        found = read_batches(channel, 3)
 
-    assert capsys.readouterr().out == "(8, 2, 4)\n" * 3
-    assert names["bits"].tobytes() == values(range(16, 24)).float().numpy().tobytes()
+    assert [batch.shape for batch in found] == [(8, 2, 4)] * 3
+    assert np.concatenate(found).tobytes() == values(range(24)).float().numpy().tobytes()
 
 
 @settings(max_examples=150)

@@ -1,4 +1,77 @@
-"""What the bytes of a recording mean. docs/recording-format.md is the specification."""
+"""The recording format: what the bytes of a recording mean. Every later release reads formats 1 and 2.
+
+A recording is a folder of `manifest.json` and the files that it lists. An interrupted run may leave others.
+
+The manifest is one JSON object, in UTF-8. Readers ignore keys that they do not know, at any level.
+
+    `kind`, `format`       "activation-server recording", and 2. Readers refuse a format that they do not know.
+    `complete`             False until the recording is finished. The listed files are whole either way.
+    `rows`                 The sum of the training files' rows.
+    `sites`                Each one's `model`, `hook`, `width` and `layer`, which is null outside the blocks.
+    `d_model`              The width of every site, or null if they differ.
+    `roles`                The names that a file's `role` indexes.
+    `factors`              For each site, what its activations have been multiplied by.
+    `mean`, `std`          A list for each site: estimates for the stored values.
+    `batch_size`           What a replay gives a trainer that does not ask for another.
+    `max_shard_bytes`      The most bytes of `activations` in one file.
+    `fingerprint`          The named values that decide the rows. It is compared whole, and its keys are not specified.
+    `config`               The config of the run that began the recording, as a note for people.
+    `checksum`             Of all the other keys. Releases before 0.3.0 left it out.
+    `train`, `validation`  An entry for each file, in the stream's order. `validation` may be empty.
+
+An entry has the file's `rows`, `bytes` and `checksum`, and:
+
+    `file`                 The split, "-", the entry's index from 0 in at least six digits, and ".safetensors".
+    `end`                  [epoch, page, offset + 1] of its last row. All rows of a file are of that one epoch.
+    `sequence_end`         One more than the highest sequence id in this file or an earlier one of the split.
+
+A file holds consecutive rows of the shuffled stream. Its tensors have an element for each row, except the last:
+
+    `activations`   bfloat16  [rows, sites, d_model], scaled. With no `d_model`, [rows, the sites side by side].
+    `token_id`      int32     The row's token.
+    `sequence`      int64     Its sequence, which has one id in every epoch. Validation ids start at 2**48.
+    `position`      int32     The token's index in that sequence.
+    `page`          int64     With the file's epoch and `offset`, the row's place in the stream.
+    `offset`        int32     (epoch, page, offset) rises strictly through a split, and may have gaps.
+    `source_index`  int32     The index of its [[data]] table.
+    `role`          uint8     An index into `roles`.
+    `sequences`     uint8     JSON: the sequences from the previous file's `sequence_end` up to this one's, each with
+                              its `id`, `token_ids`, `tokens`, `text` and `source`. Where the models' tokenizers
+                              differ, `others` lists the proto's GetSequenceResponse.Other.
+
+Format 1 has no `width`, `roles`, `sequence_end`, `source_index`, `role` or `sequences`. Its rows are served with the
+role "unknown" and the source index -1, and it cannot be continued.
+
+Any change to one, two or three words of a file changes its checksum. A larger one goes unseen only if it cancels in
+every line and column that it touches. That guards against damage, and not against forgery. The tests run this code,
+which reads a recording and defines both checksums:
+
+```python
+import hashlib
+import json
+
+import numpy as np
+from safetensors.torch import load_file
+
+
+def read_files(folder, split="train"):
+    with open(f"{folder}/manifest.json", encoding="utf-8") as file:
+        manifest = json.load(file)
+    assert manifest["format"] in (1, 2) and manifest["complete"]
+    for entry in manifest[split]:
+        yield load_file(f"{folder}/{entry['file']}")
+
+
+def checksum(data):
+    words = np.frombuffer(data + bytes(-len(data) % 4096), "<u8").reshape(-1, 512)
+    return hashlib.sha256(words.sum(axis=1).tobytes() + words.sum(axis=0).tobytes()).hexdigest()[:16]
+
+
+def manifest_checksum(manifest):
+    values = {key: value for key, value in manifest.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:16]
+```
+"""
 
 import hashlib
 import json

@@ -13,7 +13,8 @@ SERVICE = f"activation_client.v{PROTOCOL}.ActivationService"
 HAS_RINGS = sys.platform == "linux"
 HAS_DIRECT = os.name == "posix"  # On Windows a socket cannot be used again after a read has timed out.
 
-MAX_CHUNK_BYTES = (4 << 20) - 8  # With its frame, a chunk fits gRPC's default limit.
+# As large as fits gRPC's default limit with its frame, because each message waits for a busy trainer's GIL.
+MAX_CHUNK_BYTES = (4 << 20) - 8
 
 MAX_REQUEST_BYTES = 1 << 20
 UPLOAD_CHUNK_BYTES = MAX_REQUEST_BYTES - 8

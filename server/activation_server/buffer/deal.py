@@ -1,10 +1,24 @@
 """The shuffle's index arithmetic. It knows nothing of models, tensors or threads.
 
-The kept rows of group u are permuted, and row i of n is dealt onto page `u + i * span // n`. Page p is complete
-once group p is in: it leaves, permuted, and its slots are reused. The first pages and the last would be thin, and
-so badly mixed. They are folded together, first with last, at each end.
+Refilling half of a buffer and permuting all of it needs twice the memory, and stalls the trainers. Replacing random
+slots cannot be resumed without replaying many buffers. So this buffer deals groups onto pages, where a group is one
+sequence, or several with `packing`:
 
-A group is one sequence, or several with `packing`.
+1. The n kept rows of group u are permuted, and row i goes to page `u + i * span // n`.
+2. Page p is complete once group p is in. It leaves, permuted, and its slots are reused.
+3. The first and last pages would be thin, and so badly mixed. At the start, page p is therefore folded into page
+   `max(p, span - 1 - p)`. After the last group, the remaining pages leave in pairs, first with last.
+
+The stream is the pages in order. Pages may differ in length, so padding needs no special case. A page depends on only
+the last `span` groups, so a seek re-harvests two buffers wherever it goes. For the same reason a batch is mixed as if
+drawn from a buffer of twice the size, and at an epoch's two ends from one of about the nominal size.
+
+Three rules keep the order fixed:
+
+- Rows are dealt by token masks alone. Filters on values only mark rows, which are removed as their page leaves, and
+  offsets count marked rows. Otherwise one borderline row on other hardware would reorder its whole sequence.
+- Forward batches start at multiples of `model_batch_size`, so that values after a seek are bit-equal.
+- Random numbers come from `randomness.py`, and not from a library's generator.
 """
 
 import functools

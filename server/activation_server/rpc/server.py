@@ -1,4 +1,7 @@
-"""A service's life on a port: bind, get ready, serve, stop."""
+"""A service's life on a port: bind, get ready, serve, stop.
+
+It uses `grpc.aio`, because in the threaded server each open stream would take a thread of the pool.
+"""
 
 import asyncio
 import concurrent.futures
