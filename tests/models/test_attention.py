@@ -53,13 +53,8 @@ def test_memory_grows_with_the_length_and_not_its_square(window):
     assert operations.most_elements <= 128 * 8192
 
 
-@pytest.mark.parametrize(
-    ("dtype", "has_bfloat16", "uses_sdpa"),
-    [(torch.float32, True, True), (torch.bfloat16, False, True), (torch.bfloat16, True, False)],
-)
-def test_a_cpu_gets_sdpa_unless_it_has_instructions_for_the_dtype(dtype, has_bfloat16, uses_sdpa, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bfloat16})
-
+@pytest.mark.parametrize(("dtype", "uses_sdpa"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_cpu_gets_sdpa_in_float32(dtype, uses_sdpa):
     with Operations() as operations:
         attend(*torch.zeros(3, 1, 1, 9, 4, dtype=dtype), None)
 

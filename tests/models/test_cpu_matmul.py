@@ -44,4 +44,4 @@ def test_products_are_widened_and_give_the_16_bit_values(architecture, hook, tmp
     assert dtypes == {name: {torch.float32} for name in ("AVX-512", "AVX2", "ARM")}
     assert torch.equal(acts["AVX2"], acts["AVX2"].bfloat16().float())
     native = acts["AVX-512 with bfloat16"]
-    assert (acts["AVX2"] - native).norm() < 2**-5 * native.norm()  # Its attention is another one, too.
+    assert (acts["AVX2"] - native).norm() < 2**-6 * native.norm()

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from activation_server.models.cpu_matmul import has_fast_products
 from activation_server.models.token_batch import TokenBatch
 
 _QUERY_BLOCK = 128
@@ -81,8 +80,8 @@ def _effective(window: int | None, length: int) -> int | None:
 
 
 def _prefers_blocks(query: torch.Tensor) -> bool:
-    """On a CPU, the blocked attention beats SDPA only where there are instructions for bfloat16."""
-    return query.is_cpu and query.dtype == torch.bfloat16 and has_fast_products(query.device, query.dtype)
+    """On a CPU, the blocked attention beats SDPA in 16 bits, and SDPA wins in float32."""
+    return query.is_cpu and query.dtype != torch.float32
 
 
 def _sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:

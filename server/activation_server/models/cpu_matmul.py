@@ -9,13 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-_PRODUCTS = {
-    *(F.linear, F.scaled_dot_product_attention),
-    *(torch.addmm, torch.baddbmm, torch.bmm, torch.einsum, torch.matmul, torch.Tensor.matmul),
-}
+_PRODUCTS = {torch.nn.functional.linear, torch.Tensor.matmul, torch.matmul, torch.addmm, torch.bmm, torch.einsum}
 
 
 def has_fast_products(device: torch.device, dtype: torch.dtype) -> bool:
@@ -37,15 +33,6 @@ class _Widened(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func not in _PRODUCTS or "out" in kwargs or not all(map(self._is_narrow, filter(torch.is_tensor, args[:2]))):
-            return func(*args, **kwargs)
-        return func(*map(self._widen, args), **{name: self._widen(each) for name, each in kwargs.items()}).to(
-            self._dtype
-        )
-
-    def _is_narrow(self, value: Any) -> bool:
-        return torch.is_tensor(value) and value.dtype == self._dtype
-
-    def _widen(self, value: Any) -> Any:
-        return value.float() if self._is_narrow(value) else value
+        if func in _PRODUCTS and not kwargs and {a.dtype for a in args if torch.is_tensor(a)} == {self._dtype}:
+            return func(*(a.float() if torch.is_tensor(a) else a for a in args)).to(self._dtype)
+        return func(*args, **kwargs or {})
