@@ -13,6 +13,7 @@ from tests.models.harvesting import assert_close, harvester_for, random_ids
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 HOOK = "blocks.3.hook_resid_post"
+WIDE = {"intermediate_size": 2048}  # Layers this large may get a `forward` of the server's own.
 SMALL = {"seq_len": 40, "model_batch_size": 2}
 
 
@@ -55,7 +56,7 @@ PACKED = [("run_packed", [random_ids(5, 15), random_ids(40)]), ("run_packed", [r
 
 
 def test_a_gemma_pair_compiles_one_graph_for_each_window_and_one_more_when_packed(graphs, tmp_path):
-    models = [tiny.save_model(tmp_path / str(seed), tiny.random_model("gemma2", seed)) for seed in (0, 1)]
+    models = [tiny.save_model(tmp_path / str(seed), tiny.random_model("gemma2", seed, **WIDE)) for seed in (0, 1)]
 
     assert_compiled_like_eager(models, HOOK, PLAIN)
     assert graphs.frame_count == 2

@@ -23,7 +23,7 @@ from activation_server.models.attention_choice import (
 )
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.models.comparison import Forward, Reference, check_causal, check_sums
-from activation_server.models.cpu_matmul import fast_matmul
+from activation_server.models.cpu_matmul import fast_matmul, prefer_onednn
 from activation_server.models.cut import Cut
 from activation_server.models.quantization import stays_quantized
 from activation_server.models.taps import Change, Taps
@@ -58,6 +58,7 @@ class CutModel:
             unread = cut.unused & set(cut.blocks) if all(map(is_plain_lora, adapted)) else frozenset()
         everywhere = {"": self.device, **places}
         self._model = load_model(checkpoints[0], self.dtype, everywhere, cut.kept_blocks, cut.unused, unread)
+        prefer_onednn(self._model)
         self._adapters = Adapters(self._model, checkpoints, cut.unused, self.dtype)
 
         self._taps = Taps(self._label)
