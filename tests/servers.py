@@ -11,17 +11,7 @@ from pathlib import Path
 import pytest
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [
-        "activation_server.commands.serve",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama.modeling_llama",
-        "matplotlib.figure",
-        "pytest",
-        "tests.tiny",
-    ]
-)
+PROCESSES.set_forkserver_preload(["tests.preloaded"])
 
 
 def eventually(probe, seconds=90):
@@ -57,7 +47,8 @@ def write_config(path, settings):
     return path
 
 
-def _run_redirected(target, argument, stem, environment):
+def _run_redirected(target, argument, stem, environment, cwd):
+    os.chdir(cwd)
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
@@ -74,14 +65,14 @@ def _main(argv):
 class Process:
     """`activation-server ARGUMENTS`, or `target(arguments)`, with its output in files that start with `stem`."""
 
-    def __init__(self, stem, arguments, environment=None, target=_main):
+    def __init__(self, stem, arguments, environment=None, target=_main, cwd="."):
         self._stem = str(stem)
         for suffix in (".out", ".err"):
             Path(self._stem + suffix).write_bytes(b"")
         if target is _main:
             arguments = [str(argument) for argument in arguments]
         self._process = PROCESSES.Process(
-            target=_run_redirected, args=(target, arguments, self._stem, environment or {})
+            target=_run_redirected, args=(target, arguments, self._stem, environment or {}, cwd)
         )
         self._process.start()
         self.pid = self._process.pid

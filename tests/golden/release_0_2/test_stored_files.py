@@ -4,10 +4,7 @@ Where a default has changed, the config in inputs/ gains the key that gives the 
 """
 
 import json
-import os
-import runpy
 import shutil
-import sys
 
 import pytest
 import torch
@@ -16,12 +13,6 @@ from activation_client import Recording
 from tests.golden.expected import ROWS_BEFORE_STATE, client_of
 from tests.golden.release_0_2.expected import CONFIGS, INPUTS, LABELS, OUTPUTS, assert_rows, read_to_end, released_rows
 from tests.servers import Process
-
-
-def run_among_inputs(arguments):
-    os.chdir(INPUTS)
-    sys.argv[1:] = map(str, arguments)
-    runpy.run_module("activation_server", run_name="__main__")
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
@@ -43,8 +34,7 @@ def servers(name, copy):
         "replay": ["--replay", copy / "recording"],
     }
     started = {
-        kind: Process(copy / kind, ["serve", *rest, "--port", 0], target=run_among_inputs)
-        for kind, rest in arguments.items()
+        kind: Process(copy / kind, ["serve", *rest, "--port", 0], cwd=INPUTS) for kind, rest in arguments.items()
     }
     yield started
     for server in started.values():
