@@ -57,7 +57,7 @@ def test_the_archives_hold_the_whole_source_and_no_junk(dist):
 
     assert installed == source
     folders = {"client", "configs", "docs", "proto", "server"}
-    assert top - {"LICENSE"} == {".gitignore", "PKG-INFO", "README.md", "pyproject.toml", *folders}
+    assert top - {"LICENSE"} == {".gitignore", "CHANGELOG.md", "PKG-INFO", "README.md", "pyproject.toml", *folders}
 
 
 @pytest.mark.parametrize("carrier", ["chunks", "shared"])
