@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from activation_server.errors import InputError
@@ -14,7 +15,9 @@ FOLDERS = {
     "code": ("data.py train.py tests/test_model.py", {}, "data.py train.py tests/test_model.py"),
     "code in split folders": ("train/a.py test/b.py", TEXT, None),
     "a name like metadata": ("news.json sports_stats.json stats.json", {}, "news.json sports_stats.json stats.json"),
-    "markdown": ("a.md b/c.md README.md", {}, "a.md b/c.md"),
+    "markdown": ("a.md b/README.md testing.md training.md", {}, "a.md b/README.md testing.md training.md"),
+    "markdown in split folders": ("train/a.md test/b.md README.md", {}, "train/a.md"),
+    "a repository": (".gitignore Dockerfile a.py requirements-dev.txt", {}, "Dockerfile a.py requirements-dev.txt"),
     "tools' files": ("a.jsonl ._a.jsonl .gitattributes .cache/b.jsonl .ipynb_checkpoints/a.jsonl", {}, "a.jsonl"),
     "numbered": ("00.jsonl 01.jsonl val.jsonl test.jsonl", {}, None),
     "a third file": ("train.txt test.txt extra.txt", {}, None),
@@ -99,16 +102,27 @@ def test_a_nanogpt_folder_gives_its_training_ids(tmp_path):
     assert [bytes(table.row(index).value) for index in range(table.size)] == [b"train.bin"]
 
 
-@pytest.mark.parametrize("other", ["x.jsonl.1", ".old/y.jsonl", ".y.jsonl", "part-00001", "more.zip"])
+@pytest.mark.parametrize(
+    "other", ["x.jsonl.1", ".old/y.jsonl", ".y.jsonl", ".y.json", "x.jsonl.gz", "part-00001", "more.zip"]
+)
 def test_a_file_that_may_be_data_is_not_passed_over_until_the_user_chooses(tmp_path, read, other):
     path = write(tmp_path, f"x.jsonl {other}")
 
-    with pytest.raises(InputError, match=re.escape(repr(other))) as caught:
+    with pytest.raises(InputError, match=re.escape(repr(other.removesuffix(".gz")))) as caught:
         read(path)
     assert read(re.search("set path = '(.*?)'", str(caught.value))[1])[1] == "x.jsonl"
     if other == "x.jsonl.1":
         assert 'set format = "json"' in str(caught.value)
         assert sorted(read(path, format="json")[1].split()) == ["x.jsonl", other]
+
+
+def test_no_token_file_is_passed_over_beside_others(tmp_path):
+    np.save(tmp_path / "a.npy", [[1, 2]])
+    np.savez(tmp_path / "b.npz", [[3, 4]])
+
+    assert sorted(row.tolist() for row in values(source_of(tmp_path, tmp_path / ".cache"))) == [[1, 2], [3, 4]]
+    with pytest.raises(InputError, match=r"'a\.bin\.1' beside"):
+        source_of(write(tmp_path / "bare", "a.bin a.bin.1"), tmp_path / ".cache", dtype="uint8")
 
 
 def test_a_glob_keeps_the_splits_apart_if_it_is_asked_to(tmp_path, read):

@@ -9,6 +9,7 @@ import pytest
 from activation_server.commands.tokens import report_tokens
 from activation_server.config import Config
 from activation_server.errors import InputError
+from activation_server.stream.fingerprint import as_json, differences
 from tests.sources.helpers import write_documents
 from tests.tiny import BOS, EOS, PAD, byte_tokenizer
 from tests.tokens.helpers import (
@@ -73,16 +74,26 @@ def test_with_no_weights_every_document_is_served_once_and_the_mix_is_even(tmp_p
     )
 
 
+def test_with_no_weights_another_measure_of_a_source_is_another_stream(tmp_path, corpus_of):
+    first, second = (write_documents(tmp_path / f"{name}.jsonl", numbered(40, name)) for name in "ab")
+    one, other = corpus_of(first, second), corpus_of(first, {"path": second, "streaming": True})
+
+    assert plain(one.train) != plain(other.train)
+    assert "data[1].bytes was" in differences(as_json(one.fingerprint), as_json(other.fingerprint))
+
+
 def test_a_repeating_source_among_several_needs_weights():
     with pytest.raises(ValueError, match=r"repeat = true.*weight"):
         Config(models=["a"], hook_point="b", data=["c", {"path": "d", "repeat": True}])
 
 
-@pytest.mark.parametrize("kind", ["text", "weighted", "tokens"])
+@pytest.mark.parametrize("kind", ["text", "weighted", "unweighted", "tokens"])
 def test_the_rows_of_an_epoch_are_estimated_and_then_exact(tmp_path, corpus_of, small_steps, kind):
     data = [write_texts(tmp_path / "a.jsonl", numbered(600))]
     if kind == "weighted":
         data.append({"path": write_texts(tmp_path / "b.jsonl", numbered(50)), "weight": 0.5, "repeat": True})
+    elif kind == "unweighted":
+        data.append(write_texts(tmp_path / "b.jsonl", numbered(1)))
     elif kind == "tokens":
         data = [write_npy(tmp_path / "a.npy", [[BOS] + [5] * 15] * 300)]
     corpus = corpus_of(*data)

@@ -42,7 +42,7 @@ def parquet_batches(file: IO[bytes], label: str, wanted: str | None, key: int | 
         if skip < group.num_rows:
             chunks = map(group.column, range(group.num_columns))
             own = [chunk.statistics for chunk in chunks if chunk.path_in_schema.partition(".")[0] == column]
-            has_nulls = any(statistics and statistics.null_count for statistics in own)
+            has_nulls = any(statistics is None or statistics.null_count != 0 for statistics in own)
             columns = _wanted_columns(schema, column, has_nulls)
             batches = parquet.iter_batches(_BATCH_ROWS, [number], columns, use_threads=False)
             yield from _numbered(batches, firsts[number], skip)

@@ -84,8 +84,9 @@ def read_conversation(
     if is_guessed:
         _check_none_left_out(messages, sides, where)
     system = first_of(sides, _SYSTEM_COLUMNS)
-    if isinstance(system, str) and system.strip() and messages[0].get("role") != "system":
-        messages = [{"role": "system", "content": system}, *messages]
+    if system and str(system).strip() and messages[0].get("role") != "system":  # It is text, or a list of parts.
+        messages = [*read_turn({"role": "system", "content": system})[0], *messages]
+        is_new = is_new or not isinstance(system, str)
     arguments = _template_args(sides)
     tools = parsed(first_of(sides, _TOOLS_COLUMNS))
     tools = [tools] if isinstance(tools, str | dict) else tools

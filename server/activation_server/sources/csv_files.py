@@ -15,6 +15,7 @@ from activation_server.sources.documents import (
     read_record,
     too_long,
 )
+from activation_server.sources.records import read_by_shape
 from activation_server.sources.text_files import numbered_lines
 
 _QUOTING_ADVICE = "If its quotation marks are part of the text, set quoting = false."
@@ -48,7 +49,11 @@ class CsvReader:
         self._column = find_column(self._names, source.column, label, _HEADER_ADVICE) if self._names else ""
         # Under a header like "id, text", the space belongs to the separator. Otherwise it belongs to the text.
         self._is_spaced = bool(self._names) and self._names[-1].startswith(" ")
-        self._trusts_quotes = source.quoting is not None or self._quotes_on_purpose(lines)
+        sample = self._sample(lines)
+        self._trusts_quotes = source.quoting is not None or self._quotes_on_purpose(sample)
+        filled = [self._filled(row) for row in sample]
+        self._companions = {name for record in filled if self._column in record for name in record}
+        """Columns, such as a title, that are filled beside the data, and so are not the data under another name."""
 
     def read(self, stream: IO[str], first: int) -> Iterator[Document]:
         """`first` is the number of the stream's first line in its file."""
@@ -91,7 +96,13 @@ class CsvReader:
                     f"like a row. {_QUOTING_ADVICE} If the lines are one document, set quoting = true."
                 )
             record = dict(zip(self._names, row.cells, strict=True))
-            yield read_record(record[self._column], record, self._column, self._source.column, where)
+            if record[self._column] or self._companions >= (filled := self._filled(row)).keys():
+                yield read_record(record[self._column], record, self._column, self._source.column, where)
+            else:  # CSV has no other way to write null.
+                yield read_by_shape(dict.fromkeys(record) | filled, self._source.column, where)
+
+    def _filled(self, row: _Row) -> dict[str, str]:
+        return {name: cell for name, cell in zip(self._names, row.cells, strict=False) if cell}
 
     def _rows(self, lines: Iterable[str], first: int) -> Iterator[_Row]:
         csv.field_size_limit(MAX_RECORD_CHARACTERS)  # The default refuses documents over 128 KiB.
@@ -112,13 +123,16 @@ class CsvReader:
                 f"Otherwise check its quotes, and that its separator is {self._separator!r}."
             ) from error
 
-    def _quotes_on_purpose(self, lines: Iterator[str]) -> bool:
-        """Whether the first rows show that a CSV writer made the file, and so escaped the text's quotation marks."""
+    def _sample(self, lines: Iterator[str]) -> list[_Row]:
         sample, size = [], 0
         for row in itertools.islice(self._rows(lines, self._header_lines + 1), _SAMPLE_ROWS):
             sample.append(row)
             if (size := size + sum(map(len, row.cells))) > _SAMPLE_CHARACTERS:
                 break
+        return sample
+
+    def _quotes_on_purpose(self, sample: list[_Row]) -> bool:
+        """Whether the first rows show that a CSV writer made the file, and so escaped the text's quotation marks."""
         merged = sum(map(self._seems_merged, sample))
         if merged > max(1, len(sample) // 10) or (len(self._names) == 1 and len(sample) == merged):
             return True

@@ -25,8 +25,8 @@ _METADATA = re.compile(
     r"(dataset_infos?|dataset_dict|dataset[-_]metadata|datapackage|croissant|sae_lens|tokenizer|tokenizer_config"
     r"|special_tokens_map|added_tokens|vocab|package|package-lock|tsconfig)\.json"
     r"|(readme|licen[sc]e|copying|notice|authors|citation|changelog|checksums?|(md5|sha\d+)sums?)(\.(txt|md|rst|cff))?"
-    r"|(merges|vocab|requirements)\.txt|meta\.pkl|_success|_metadata|_common_metadata|py\.typed|thumbs\.db|desktop\.ini"
-    r"|.*\.(crc|md5|sha\d+|idx|lock|dvc)",
+    r"|(merges|vocab|requirements(-\w+)?)\.txt|meta\.pkl|_success|_metadata|_common_metadata|py\.typed|thumbs\.db"
+    r"|desktop\.ini|.*\.(crc|md5|sha\d+|idx|lock|dvc)",
     re.IGNORECASE,
 )
 _MAYBE_METADATA = re.compile(
@@ -54,6 +54,11 @@ def folder_files(source: Source, folder: Path, split: str | None) -> list[Path]:
         raise InputError(
             f"{source.label} has the hidden file {str(hidden[0])!r}, which may be data or may be left over. "
             f"{_choice(source, data)} To read the hidden file too, rename it or give it a [[data]] table."
+        )
+    if twins := {name.with_suffix("") for name in data if is_compressed(name.name)}.intersection(data):
+        raise InputError(
+            f"{source.label} has {str(min(twins))!r} both plain and compressed, so its documents would be served "
+            f"twice. {_choice(source, data)}"
         )
     if data and (others := sorted(set(names) - set(data))):
         logger.info(
@@ -93,17 +98,23 @@ def _data(source: Source, folder: Path, names: list[Path]) -> tuple[list[Path], 
     if source.format:
         return others or names, []
     if source.dtype:
-        return _ending_in(others, ".bin") or _ending_in(others, ".npy") or others, []
+        ids = _ending_in(others, ".bin") or _ending_in(others, ".npy")
+        return (ids, [name for name in others if not format_of(name)]) if ids else (others, [])
     if not others:  # A lone `index.json` or `vocab.txt` can only be meant as the data.
-        return names if all(format_of(name) and suffix_of(name.name) != ".md" for name in names) else [], []
+        return names if all(format_of(name) and not _is_markdown(name) for name in names) else [], []
     data = [name for name in others if format_of(name)]
-    if any(map(is_code, data)):
+    usual = [name for name in data if suffix_of(name.name) not in _OFTEN_WEIGHTS]
+    if data and (any(map(is_code, data)) or all(map(_is_markdown, data))):  # Here a README is a document too.
         data = sorted({*data, *(name for name in names if format_of(name) == "text")})
-    elif usual := [name for name in data if suffix_of(name.name) not in _OFTEN_WEIGHTS]:
-        data = usual if any(suffix_of(name.name) != ".md" for name in usual) else data
+    elif any(format_of(name) != "tensor" and not _is_markdown(name) for name in usual):
+        data = usual
     if source.sample_by == "line" and (lists := _ending_in(_without_metadata(data), ".txt")):
         return lists, sorted(set(_without_metadata(data)) - set(lists))  # Lines of code or Markdown are rarely meant.
     return data, [name for name in others if not format_of(name)]
+
+
+def _is_markdown(name: Path) -> bool:
+    return suffix_of(name.name) == ".md"
 
 
 def _is_hidden(name: Path) -> bool:
@@ -115,7 +126,8 @@ def _may_be_data(hidden: Path, example: Path) -> bool:
         return False
     if _is_hidden(hidden.parent):
         return format_of(hidden) is not None
-    return suffix_of(hidden.name) == suffix_of(example.name) and not is_code(hidden)
+    kind, wanted = (format_of(name) or suffix_of(name.name) for name in (hidden, example))
+    return bool(kind) and kind == wanted and not is_code(hidden)  # `.gitignore` is not like `Dockerfile`.
 
 
 def _is_settings(path: Path) -> bool:
@@ -141,7 +153,7 @@ def _split(source: Source, data: list[Path], split: str | None) -> list[Path]:
             chosen = [name for name in data if _is_training(name) is not False]
         return _without_validation(source, chosen, split)
     rest = _without_validation(source, data, split)
-    held_out = [name for name in rest if _is_training(name) is False]
+    held_out = [name for name in _without_metadata(rest) if _is_training(name) is False]
     if not _seems_divided(data) and len(held_out) in (0, len(rest)):
         return rest
     unclear = [name for name in _without_metadata(rest) if _is_training(name) is None]
@@ -164,8 +176,8 @@ def _seems_divided(data: list[Path]) -> bool:
 
 
 def _is_training(name: Path) -> bool | None:
-    """By the outermost part of the path that says so. None if none does; `train.py` says nothing."""
-    for part in () if is_code(name) else name.parts:
+    """By the outermost part of the path that says so. None if none does; `train.py` and `testing.md` say nothing."""
+    for part in () if is_code(name) else (name.parent if _is_markdown(name) else name).parts:
         training, held_out = (bool(_within([Path(part)], *words)) for words in (_TRAINING, _HELD_OUT))
         if training != held_out:
             return training

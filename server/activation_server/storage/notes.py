@@ -22,8 +22,6 @@ FORMAT_VERSION = 1
 class Note:
     """One JSON value in `state_dir`, named by what it is about."""
 
-    """One JSON value in `state_dir`, filed under what it is about."""
-
     def __init__(self, state_dir: Path, kind: str, subject: object, folder: str = "sources") -> None:
         """`subject` is a JSON value with everything that the content depends on."""
         self._state_dir, self._folder = state_dir, folder

@@ -28,8 +28,8 @@ _FIRST_DEFAULTS = {
     "data.truncate": False,
 }
 """What a field means by being absent."""
-_LATER_FIELDS = {"data.digest", "data.validation_digest"}
-"""Fields that a release added without changing any stream. They are compared only if both fingerprints have them."""
+_LATER_FIELDS = {"data.bytes", "data.digest", "data.validation_digest"}
+"""Fields whose absence says nothing about a stream. They are compared only if both fingerprints have them."""
 _KEYS = {*Config.model_fields, *(f"data.{key}" for key in Source.model_fields)} - {"chat_template"}
 """Fields whose value can be written in the config as it is."""
 

@@ -65,6 +65,9 @@ class Corpus:
         It never blocks, and any thread may call it.
         """
         is_exact, tallies = self.train.is_counted, self.train.tallies()
+        if not is_exact and not any(source.weight for source in self.sources):  # Each is read to its end.
+            parts = [tally.kept / tally.progress for tally in tallies if tally.progress]
+            return (round(sum(parts)), False) if len(parts) == len(tallies) else None
         progress = 1 if is_exact else epoch_progress(self.sources, tallies)
         return (round(sum(tally.kept for tally in tallies) / progress), is_exact) if progress else None
 
@@ -207,6 +210,8 @@ def _fingerprint(
         own: dict[str, Any] = {"content": documents.identity.content}
         own["weight"] = config.weights[index] if config.weights else BY_BYTES
         own |= source.model_dump(include=_READING_KEYS, exclude_defaults=True) | dict(documents.resolved)
+        if not config.weights:  # The sizes decide the mix, and `streaming` changes how they are measured.
+            own["bytes"] = documents.total_bytes()
         if source.quoting is False:
             own["quoting"] = False
         if documents.identity.digest:
