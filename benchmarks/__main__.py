@@ -18,6 +18,7 @@ PARTS = {
     "memory": "the shuffle buffer's peak",
     "memory_plan": "servers' peak memory beside their plans, under a limit",
     "tokenizing": "tokens a second from text",
+    "aligning": "GPT-2 and Pythia-70M, whose tokenizers differ, in one row",
     "mixing": "mixing a whole local source, at 400 MB and 4 GB",
     "shards": "two shards on Ray, with no network but loopback",
     "relay": "eight trainers behind a relay, over a link that carries 1.5 streams",

@@ -186,17 +186,20 @@ class BufferClient:
         self._info, self._may_change_stream = None, not strict
         self._restart_at(loaded)
 
-    def sequence(self, id: Any) -> Any:
+    def sequence(self, id: Any, *, model: int = 0) -> Any:
         """The `TracedSequence` behind a value of `Batch.sequence`, or a list of them for many ids.
 
-        A tensor with one element counts as one id.
+        A tensor with one element counts as one id. `model` indexes the config's models, for those that have different
+        tokenizers.
         """
         if isinstance(id, list | tuple | range) or (np.ndim(id) and len(id) != 1):
             ids = listed_ids(id)
-            found = {each: self.sequence(each) for each in set(ids)}
+            found = {each: self.sequence(each, model=model) for each in set(ids)}
             return [found[each] for each in ids]
         self._change_stream()
-        return self._queries.trace(whole_number("id", id, 0, 2**63 - 1))
+        if model != 0:
+            model = whole_number("model", model, 0, len(self.info.config["models"]) - 1)
+        return self._queries.trace(whole_number("id", id, 0, 2**63 - 1), model)
 
     def activations(
         self,

@@ -48,7 +48,7 @@ def was_computed(cache, asked, n_sites=1):
     calls = []
     values = torch.tensor(asked.token_ids)[:, None, None] + 1000.0 * torch.arange(n_sites)[:, None]
     values = values.expand(-1, -1, WIDTH).flatten(1)
-    assert torch.equal(cache.get(asked, lambda ids: calls.append(ids) or values), values)
+    assert torch.equal(cache.get(asked, lambda: calls.append(asked) or values), values)
     return bool(calls)
 
 
@@ -66,12 +66,14 @@ def test_each_models_raw_values_are_filed_in_pattern_lenss_layout_and_reused(set
     checkpoints = resolve_checkpoints(config)
     harvester = Harvester(config, plan_harvest(config, checkpoints))
     first = cache_in(tmp_path, models=checkpoints, hooks=hooks, width=32).get(
-        prompt("hello", ids), lambda x: harvester.run([x])[0]
+        prompt("hello", ids), lambda: harvester.run([np.array(ids)])[0]
     )
     expected = torch.stack([hidden_states(model, [ids], block)[0] for model in pair for block in (3, 1)], dim=1)
 
     torch.testing.assert_close(first, expected.flatten(1))
-    assert torch.equal(cache_in(tmp_path, models=checkpoints, hooks=hooks).get(prompt("hello", ids), None), first)
+    assert torch.equal(
+        cache_in(tmp_path, models=checkpoints, hooks=hooks, width=32).get(prompt("hello", ids), None), first
+    )
     for index, model in enumerate(pair):
         folder = tmp_path / model.replace("/", "-") / "prompts" / HELLO
         stored = json.loads((folder / "prompt.json").read_text())

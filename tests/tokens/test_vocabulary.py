@@ -57,12 +57,15 @@ def test_models_may_differ_in_which_id_is_bos(tmp_path, base, vocabulary_of):
     assert (vocabulary_of(base, other).bos, vocabulary_of(other, base).bos) == (BOS, PAD)
 
 
-def test_different_vocabularies_are_refused_for_models_and_sources(tmp_path, base, vocabulary_of, corpus_of):
+def test_different_vocabularies_are_aligned_for_models_and_refused_for_sources(
+    tmp_path, base, vocabulary_of, corpus_of
+):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<new>"])
     other = save_weightless(tmp_path / "other", tokenizer, vocab_size=260)
+    assert [len(own.encode_text("<new>")) for own in vocabulary_of(base, other).by_model] == [6, 2]
     with pytest.raises(InputError, match=r"different vocabularies.*id 259 is unused in one, '<new>'"):
-        vocabulary_of(base, other)
+        vocabulary_of(base, other, tokenizer_model=0)
     path = write_npy(tmp_path / "a.npy", [[BOS, 5]])
     with pytest.raises(InputError, match=r"was tokenized with .*other"):
         corpus_of({"path": path, "tokenizer": other})

@@ -11,7 +11,7 @@ import torch
 from activation_client.core.layout import BITS, RowLayout, from_bits
 from activation_client.info import Info, pick_sites
 from activation_client.queries.evaluation import Evaluation, LossSums, checked_sites
-from activation_client.queries.prompts import PromptActivations, TracedSequence, add_prompts
+from activation_client.queries.prompts import OtherSequence, PromptActivations, TracedSequence, add_prompts
 from activation_client.queries.whole_sequences import Selection, SequenceBatch, by_shard, padded
 from activation_client.stream.endpoint import Endpoint, log
 from activation_client.stream.question import Question, close_all
@@ -51,8 +51,12 @@ class Queries:
         answer = Question(self._endpoint, "GetInfo", request, b"", self._open).answer(self._timeout)
         return answer.info.identity, list(answer.changes)
 
-    def trace(self, id: int) -> TracedSequence:
+    def trace(self, id: int, model: int) -> TracedSequence:
         found = self._ask("GetSequence", pb.GetSequenceRequest(sequence=id)).answer(self._timeout)
+        if model and found.others:
+            own = found.others[model - 1]
+            positions = dict(zip(own.row_positions, own.positions, strict=True))
+            return OtherSequence(list(own.token_ids), list(own.tokens), own.text, found.source, positions)
         return TracedSequence(list(found.token_ids), list(found.tokens), found.text, found.source)
 
     def activations(self, prompts: list[pb.Prompt], normalize: bool) -> list[PromptActivations]:

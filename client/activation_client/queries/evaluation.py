@@ -89,8 +89,8 @@ class LossSums:
         self._predictions: list[Prediction] = []
 
     def add(self, id: int, found: pb.Sequence | pb.GetActivationsResponse.Answer, scores: pb.Scores) -> None:
-        roles = np.frombuffer(found.roles, np.uint8)[:-1][np.frombuffer(found.served, bool)[:-1]]
-        values = np.frombuffer(scores.values, "<f4").reshape(len(self._sites), _MEASURES, len(roles))
+        values = np.frombuffer(scores.values, "<f4").reshape(len(self._sites), _MEASURES, -1)
+        roles = np.frombuffer(found.roles, np.uint8)[np.frombuffer(found.served, bool)][: values.shape[-1]]
         source = found.source_index if isinstance(found, pb.Sequence) else _NO_SOURCE
         for role in np.unique(roles):
             sums = values[..., roles == role].sum(-1, dtype=np.float64)

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,28 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int] |
 
 @dataclass(frozen=True)
 class TracedSequence:
-    """The sequence that a row came from. A row's `position` indexes `token_ids` and `tokens`."""
+    """The sequence that a row came from. A row's `position` indexes the first model's `token_ids` and `tokens`."""
 
     token_ids: list[int]
     tokens: list[str]
     text: str
     source: str
+
+    def own_position(self, position: int) -> int:
+        """The index into these tokens of the row that has this `position`."""
+        return int(position)
+
+
+@dataclass(frozen=True)
+class OtherSequence(TracedSequence):
+    """A sequence as a model reads it whose tokenizer is not the first model's."""
+
+    _positions: dict[int, int] = field(repr=False)
+
+    def own_position(self, position: int) -> int:
+        if int(position) not in self._positions:
+            raise RequestError(f"The sequence has no row at position {int(position)}.")
+        return self._positions[int(position)]
 
 
 @dataclass(frozen=True)

@@ -318,18 +318,33 @@ class GetSequenceRequest(_message.Message):
     def __init__(self, expected: _Optional[_Union[Identity, _Mapping]] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class GetSequenceResponse(_message.Message):
-    __slots__ = ("token_ids", "tokens", "text", "source", "waiting")
+    __slots__ = ("token_ids", "tokens", "text", "source", "waiting", "others")
+    class Other(_message.Message):
+        __slots__ = ("token_ids", "tokens", "text", "row_positions", "positions")
+        TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        ROW_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        token_ids: _containers.RepeatedScalarFieldContainer[int]
+        tokens: _containers.RepeatedScalarFieldContainer[str]
+        text: str
+        row_positions: _containers.RepeatedScalarFieldContainer[int]
+        positions: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., row_positions: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[str]
     text: str
     source: str
     waiting: Waiting
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ...) -> None: ...
+    others: _containers.RepeatedCompositeFieldContainer[GetSequenceResponse.Other]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[str]] = ..., text: _Optional[str] = ..., source: _Optional[str] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., others: _Optional[_Iterable[_Union[GetSequenceResponse.Other, _Mapping]]] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("text", "conversation", "tokens")

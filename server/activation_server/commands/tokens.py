@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import json
+import math
 import operator
 import sys
 from contextlib import closing
@@ -27,6 +28,9 @@ from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally, unread_
 from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
 
 _SAMPLE_TOKENS = 64
+_SAMPLE_ROWS = 24
+_ROW_MARK, _TOKEN_MARK = "\N{BOX DRAWINGS LIGHT VERTICAL}", "\N{MIDDLE DOT}"
+_NEARLY_FULL = 0.9
 _LARGE_BOILERPLATE = 0.2
 
 
@@ -52,6 +56,7 @@ def report_tokens(
     samples: dict[int, TokenSequence] = {}
     tallies = []
     lengths, sizes = [], []
+    read_by_model = np.zeros(len(vocabulary.by_model), np.int64)
     for shard in range(config.shards):
         read = 0
         with (
@@ -68,7 +73,8 @@ def report_tokens(
                     samples[source] = max(
                         samples.get(source, sequence), sequence, key=lambda each: _merit(config, each)
                     )
-                sizes.append(len(sequence.ids))
+                sizes.append(sequence.length)
+                read_by_model += [len(ids) for ids, _ in sequence.tokenizations]
                 read += 1
                 progress.update()
             tallies.append(corpus.train.tallies())
@@ -77,10 +83,16 @@ def report_tokens(
     print(f"{sum(lengths):,} sequences, {kept.sum():,} tokens served")
     totals = [functools.reduce(operator.add, parts) for parts in zip(*tallies, strict=True)]
     _print_mix(config, kept, corpus.shuffles, totals)
-    _print_fill(config, corpus.packing, int(kept.sum()), sizes)
+    if vocabulary.others:
+        print("\nDifferent tokenizers: a row is a place where every model has just finished a token")
+        for own, count in zip(vocabulary.by_model, read_by_model, strict=True):
+            _show(f"  {own.model!r}: {kept.sum() / count:.1%} of its {count:,} tokens are served")
+    _print_fill(config, corpus.packing, bool(vocabulary.others), int(kept.sum()), sizes)
     print("\nSamples")
     for _, sequence in sorted(samples.items()):
         _print_sample(vocabulary, sequence)
+        if vocabulary.others:
+            _print_shared_places(vocabulary, sequence)
     print("\nLeft out" + (" (in all the data read so far, which may be more)" if max_sequences in lengths else ""))
     for table, tally in zip(config.data, totals, strict=True):
         _print_tally(table.path, tally)
@@ -125,13 +137,16 @@ def _role_shares(counts: np.ndarray) -> str:
     return ", ".join(f"{role} {count / counts.sum():.1%}" for role, count in zip(ROLES, counts, strict=True) if count)
 
 
-def _print_fill(config: Config, is_packed: bool, rows: int, sizes: list[int]) -> None:
+def _print_fill(config: Config, is_packed: bool, is_aligned: bool, rows: int, sizes: list[int]) -> None:
     """`sizes` are the sequences' lengths."""
     groups = count_groups(sizes, config.seq_len) if is_packed else len(sizes)
     mean, unit = rows / max(1, groups), "a packed group" if is_packed else "a sequence"
     most = config.rows_per_sequence
     print(f"\nBuffer\n  {mean / most:.1%} full: {mean:,.1f} of {most:,} rows {unit}")
-    if remedy := sparse_buffer_remedy(mean / most, is_packed):
+    if is_aligned and mean / most < _NEARLY_FULL:
+        needed = math.ceil(config.buffer_mult * most / mean)
+        print(f"  To mix {config.capacity:,} rows, as a full buffer of this size would, set buffer_mult = {needed}.")
+    elif remedy := sparse_buffer_remedy(mean / most, is_packed):
         print(f"  So batches are less well mixed than buffer_mult says. {remedy}.")
 
 
@@ -151,6 +166,16 @@ def _print_sample(vocabulary: Vocabulary, sequence: TokenSequence) -> None:
     tokens = zip(np.asarray(sequence.roles).tolist(), sequence.ids.tolist(), strict=True)
     for role, run in itertools.groupby(tokens, operator.itemgetter(0)):
         _show(f"    {ROLES[role]:<9}  {vocabulary.decode([token for _, token in run], is_conversation=True)!r}")
+
+
+def _print_shared_places(vocabulary: Vocabulary, sequence: TokenSequence) -> None:
+    _show(f"    {_ROW_MARK} is a row, and {_TOKEN_MARK} is the end of a token that gives none:")
+    width = max(len(repr(own.model)) for own in vocabulary.by_model)
+    for own, (ids, keep) in zip(vocabulary.by_model, sequence.tokenizations, strict=True):
+        stop = keep.nonzero()[0][:_SAMPLE_ROWS][-1] + 1
+        pieces = zip(own.pieces(ids[:stop], sequence.is_conversation), keep[:stop], strict=True)
+        marked = "".join(piece + (_ROW_MARK if is_row else _TOKEN_MARK) for piece, is_row in pieces)
+        _show(f"    {own.model!r:<{width}}  {marked!r}")
 
 
 def _print_tally(path: str, tally: Tally) -> None:

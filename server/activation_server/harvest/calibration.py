@@ -53,7 +53,7 @@ class Calibration:
 
 def kept_rows(harvester: Harvester, sequences: list[TokenSequence]) -> torch.Tensor:
     """float32 [rows, width]: one forward batch, without its masked positions."""
-    acts = harvester.run([sequence.ids for sequence in sequences])
+    acts = harvester.run_groups([[sequence] for sequence in sequences], is_packed=False)
     rows = [index * acts.shape[1] + np.flatnonzero(sequence.keep) for index, sequence in enumerate(sequences)]
     return acts.flatten(0, 1)[upload(np.concatenate(rows), acts.device)]
 

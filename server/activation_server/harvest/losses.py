@@ -93,44 +93,55 @@ def score(
 ) -> list[Scores]:
     """The scores of each sequence.
 
-    A position is scored if it is served and has a next token. Each forward pass is a job of its own for `run`.
+    A position is scored if it is served and every model has a next token. Each forward pass is a job of its own for
+    `run`.
     """
-    ids = np.zeros((len(splices), max(len(each.served) for each in splices)), np.int64)
-    served, scored = np.zeros((2, *ids.shape), bool)
-    for row, each in enumerate(splices):
-        length = len(each.served)
-        ids[row, :length], served[row, :length] = each.sequence.ids, each.served
-        scored[row, : length - 1] = each.served[:-1]
-    targets = torch.from_numpy(np.roll(ids, -1, axis=1)[scored])
-    last = {row: len(each.served) - 1 for row, each in enumerate(splices) if each.wants_prediction}
-    places = torch.from_numpy(np.array([*np.argwhere(scored), *last.items()], np.int64).reshape(-1, 2)).unbind(1)
 
-    def final_states(site: int, values: torch.Tensor | None) -> torch.Tensor:
-        """Those of the scored positions, and then of the `last`."""
-        change = None if values is None else partial(_put, values, torch.from_numpy(served), is_centred)
-        lengths = [len(each.served) for each in splices]
-        return run(lambda: harvester.final_states(site, ids, lengths, change)[places])
+    def final_states(site: int, inputs: _Inputs, values: torch.Tensor | None) -> torch.Tensor:
+        change = None if values is None else partial(_put, values, torch.from_numpy(inputs.served), is_centred)
+        return run(lambda: harvester.final_states(site, inputs.ids, inputs.lengths, change)[inputs.places])
 
     found, clean_by_model = [], {}
     predictions: list[list[tuple[NextTokens, NextTokens]]] = [[] for _ in splices]
     for number, (site, ablation) in enumerate(zip(sites, ablations, strict=True)):
+        inputs = _Inputs(splices, harvester.site_models[site])
         if (model := harvester.plan.sites[site][0]) not in clean_by_model:
-            clean_by_model = {model: final_states(site, None)}
-        spliced = final_states(site, torch.cat([each.values[number] for each in splices]))
-        known = kept.get(key := kept.key(site, ids, served, scored, ablation))
-        states = clean_by_model[model], spliced, final_states(site, ablation) if known is None else None
+            clean_by_model = {model: final_states(site, inputs, None)}
+        spliced = final_states(site, inputs, torch.cat([each.values[number] for each in splices]))
+        known = kept.get(key := kept.key(site, inputs.ids, inputs.served, inputs.scored, ablation))
+        states = clean_by_model[model], spliced, final_states(site, inputs, ablation) if known is None else None
         logits = partial(harvester.logits, site)
-        found.append(run(partial(_reduce, logits, *states, targets)))
-        if last:
-            before, after = (run(partial(_likeliest, logits, each[len(targets) :])) for each in states[:2])
-            for row, pair in zip(last, zip(before, after, strict=True), strict=True):
+        found.append(run(partial(_reduce, logits, *states, inputs.targets)))
+        if inputs.last:
+            before, after = (run(partial(_likeliest, logits, each[len(inputs.targets) :])) for each in states[:2])
+            for row, pair in zip(inputs.last, zip(before, after, strict=True), strict=True):
                 predictions[row].append(pair)
         if known is None:
             kept.keep(key, found[-1][2])
         else:
             found[-1][2] = known
-    losses = np.split(np.stack(found), scored.sum(axis=1).cumsum()[:-1], axis=2)
+    losses = np.split(np.stack(found), inputs.scored.sum(axis=1).cumsum()[:-1], axis=2)
     return list(map(Scores, losses, predictions))
+
+
+class _Inputs:
+    """Some splices as one model reads them, with its own tokens and positions. The arrays are padded on the right."""
+
+    def __init__(self, splices: list[Splice], model: int) -> None:
+        by_splice = [each.sequence.tokenizations for each in splices]
+        self.lengths = [len(each[model % len(each)].ids) for each in by_splice]
+        self.ids = np.zeros((len(splices), max(self.lengths)), np.int64)
+        self.served, self.scored = np.zeros((2, *self.ids.shape), bool)
+        for row, (splice, tokenizations) in enumerate(zip(splices, by_splice, strict=True)):
+            narrowed = [each.narrowed(splice.served[splice.sequence.keep]) for each in tokenizations]
+            ids, served = narrowed[model % len(narrowed)]
+            self.ids[row, : len(ids)], self.served[row, : len(ids)] = ids, served
+            self.scored[row, served.nonzero()[0][: min(keep[:-1].sum() for _, keep in narrowed)]] = True
+        self.targets = torch.from_numpy(np.roll(self.ids, -1, axis=1)[self.scored])
+        self.last = {row: self.lengths[row] - 1 for row, each in enumerate(splices) if each.wants_prediction}
+        places = np.array([*np.argwhere(self.scored), *self.last.items()], np.int64).reshape(-1, 2)
+        self.places = torch.from_numpy(places).unbind(1)
+        """The rows and positions that are scored, and then the `last`."""
 
 
 def _likeliest(logits: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> list[NextTokens]:

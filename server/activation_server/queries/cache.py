@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import itertools
 import json
 import logging
 from collections.abc import Callable
@@ -57,33 +58,37 @@ class PromptCache:
                 raise InputError(f"{fault}: {one_line(error)}") from error
             log.warning("%s just now: %s. Until that is mended, prompts run but are not kept.", fault, one_line(error))
 
-    def get(self, prompt: EncodedPrompt, compute: Callable[[np.ndarray], torch.Tensor]) -> torch.Tensor:
-        """float32 [positions, width] on the CPU, not scaled.
+    def get(self, prompt: EncodedPrompt, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """float32 [positions, width] on the CPU, not scaled. Each model's values are at its own positions.
 
-        `compute` gives the same from the token ids. It is called only if some model has no entry, and without the lock.
+        `compute` gives the same. It is called only if some model has no entry, and without the lock.
         """
+        own_prompts = itertools.cycle([prompt, *prompt.others])
+        # A model that is listed twice, with other hooks, has one entry for them all.
+        sites = [(checkpoint.label, hook) for checkpoint, hook in sites_of(self._checkpoints)]
+        records = {
+            each.label: self._record(each, {hook for label, hook in sites if label == each.label}, own)
+            for each, own in zip(self._checkpoints, own_prompts, strict=False)
+        }
+        found = {label: self._load(record) for label, record in records.items()}
+        if missing := [label for label, arrays in found.items() if not arrays]:
+            computed = self._layout.split(compute().to("cpu", torch.float32).numpy())
+            for (label, hook), values in zip(sites, computed, strict=True):
+                if label in missing:
+                    found[label][hook] = values[None, : records[label]["n_tokens"]]
+            for label in missing:
+                self._save(records[label], found[label])
+        acts = np.zeros((prompt.sequence.length, self._layout.width), np.float32)
+        for (label, hook), site in zip(sites, self._layout.split(acts), strict=True):
+            site[: records[label]["n_tokens"]] = found[label][hook][0]
+        return torch.from_numpy(acts)
+
+    def _record(self, checkpoint: Checkpoint, hooks: set[str], prompt: EncodedPrompt) -> dict[str, Any]:
+        """The whole of `prompt.json`."""
         try:
             hash = text_hash(prompt.text)
         except GetActivationsError as error:
             raise InputError(str(error)) from error
-        # A model that is listed twice, with other hooks, has one entry for them all.
-        sites = [(checkpoint.label, hook) for checkpoint, hook in sites_of(self._checkpoints)]
-        records = {
-            each.label: self._record(each, {hook for label, hook in sites if label == each.label}, prompt, hash)
-            for each in self._checkpoints
-        }
-        found = {label: self._load(record) for label, record in records.items()}
-        if missing := [label for label, arrays in found.items() if not arrays]:
-            computed = self._layout.split(compute(prompt.token_ids).to("cpu", torch.float32).numpy())
-            for (label, hook), values in zip(sites, computed, strict=True):
-                if label in missing:
-                    found[label][hook] = values[None]
-            for label in missing:
-                self._save(records[label], found[label])
-        return torch.from_numpy(np.concatenate([found[label][hook][0] for label, hook in sites], axis=1))
-
-    def _record(self, checkpoint: Checkpoint, hooks: set[str], prompt: EncodedPrompt, hash: str) -> dict[str, Any]:
-        """The whole of `prompt.json`."""
         stamp = {"format": FORMAT, "model": checkpoint.label, "weights": checkpoint.identity, "hooks": sorted(hooks)}
         return {
             "text": prompt.text,

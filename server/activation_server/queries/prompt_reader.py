@@ -1,6 +1,6 @@
 """Turns a prompt into tokens, by the code that reads a file's records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +9,9 @@ from activation_server.config import Config
 from activation_server.errors import InputError
 from activation_server.sources.conversations import CONVERSATION_COLUMNS
 from activation_server.sources.documents import read_record
+from activation_server.tokens.aligned_sequencer import align_conversations, align_texts, behind_bos, token_ids_refused
 from activation_server.tokens.roles import TEXT_ROLE, UNKNOWN_ROLE
-from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.sequences import Tokenization, TokenSequence
 from activation_server.tokens.vocabulary import Vocabulary
 
 
@@ -34,6 +35,8 @@ class EncodedPrompt:
     sequence: TokenSequence
     tokens: list[str]
     warnings: tuple[str, ...] = ()
+    others: tuple["EncodedPrompt", ...] = ()
+    """Where the models' tokenizers differ, the same prompt as each model after the first reads it."""
 
     @property
     def token_ids(self) -> np.ndarray:
@@ -55,39 +58,64 @@ class PromptReader:
             return self._conversation(given)
         vocabulary = self._vocabulary
         if isinstance(given, np.ndarray):
-            sequence = self._sequence(given, np.full(len(given), UNKNOWN_ROLE, np.uint8))
+            if vocabulary.others:
+                raise token_ids_refused("The prompt")
+            sequence = self._sequence([_all_kept(given)], np.full(len(given), UNKNOWN_ROLE, np.uint8))
             return EncodedPrompt(vocabulary.decode(given), sequence, vocabulary.pieces(given))
-        ids = vocabulary.encode_text(given)
-        sequence, pieces = self._sequence(ids, np.full(len(ids), TEXT_ROLE, np.uint8)), vocabulary.pieces_of_text(given)
-        return EncodedPrompt(given, sequence, vocabulary.pieces(ids[: len(ids) - len(pieces)]) + pieces)
+        if vocabulary.others:
+            tokenizations = behind_bos(vocabulary, align_texts(vocabulary, [given])[0])
+        else:
+            tokenizations = [_all_kept(vocabulary.encode_text(given))]
+        sequence = self._sequence(tokenizations, np.full(len(tokenizations[0].ids), TEXT_ROLE, np.uint8))
+        return self._prompt(sequence, [given] * len(tokenizations), is_conversation=False)
 
     def _conversation(self, record: Record) -> EncodedPrompt:
         column = next((name for name in CONVERSATION_COLUMNS if name in record.fields), "messages")
         fields = {column: None} | record.fields
         if not (read := read_record(fields[column], fields, column, None, "The prompt").conversation):
             raise InputError(f"The prompt's {column!r} is not a list of messages.")
-        template, own = self._vocabulary.template(), read.template_args or {}
+        vocabulary, own = self._vocabulary, read.template_args or {}
+        templates = [each.template() for each in vocabulary.by_model]
         conversation = read._replace(template_args=self._template_args | record.template_args | own)
-        rendering = template.label(conversation, template.render(conversation))
-        sequence = self._sequence(*self._vocabulary.encode_with_roles([rendering])[0])
+        renderings = [template.label(conversation, template.render(conversation)) for template in templates]
+        if vocabulary.others:
+            sequence = self._sequence(*align_conversations(vocabulary, [renderings])[0])
+        else:
+            [(ids, roles)] = vocabulary.encode_with_roles(renderings)
+            sequence = self._sequence([_all_kept(ids)], roles)
         warnings = [
             f"The chat template has no variable {name[:60]!r}, so setting it changes nothing."
             for name in record.template_args
-            if not template.knows(name)
+            if not any(template.knows(name) for template in templates)
         ]
-        if not rendering.is_whole:
+        if not all(rendering.is_whole for rendering in renderings):
             warnings.append(
                 "The chat template leaves out a part of a prompt, such as reasoning, tools or a turn, as it does in "
                 "the stream. The result's text shows what the models read."
             )
-        pieces = self._vocabulary.pieces_of_text(rendering.text, is_conversation=True)
-        return EncodedPrompt(rendering.text, sequence, pieces, tuple(warnings))
+        prompt = self._prompt(sequence, [rendering.text for rendering in renderings], is_conversation=True)
+        return replace(prompt, warnings=tuple(warnings))
 
-    def _sequence(self, ids: np.ndarray, roles: np.ndarray) -> TokenSequence:
-        seq_len, size = self._config.seq_len, self._vocabulary.size
-        if not 1 <= len(ids) <= seq_len:
-            raise InputError(f"The prompt has {len(ids):,} tokens, and must have 1 to seq_len = {seq_len}.")
-        if ids.max() >= size:
-            raise InputError(f"The prompt has id {ids.max()}, but the models' ids are 0 to {size - 1}.")
-        served = np.arange(len(ids)) >= self._config.skip_positions
-        return TokenSequence(ids.astype(np.int32), served, "prompt", roles=roles)
+    def _sequence(self, tokenizations: list[Tokenization], roles: np.ndarray) -> TokenSequence:
+        seq_len, skipped = self._config.seq_len, self._config.skip_positions
+        for own, (ids, _) in zip(self._vocabulary.by_model, tokenizations, strict=True):
+            if not 1 <= len(ids) <= seq_len:
+                whose = f" for {own.model!r}" if self._vocabulary.others else ""
+                raise InputError(f"The prompt has {len(ids):,} tokens{whose}, and must have 1 to seq_len = {seq_len}.")
+            if ids.max() >= own.size:
+                raise InputError(f"The prompt has id {ids.max()}, but the models' ids are 0 to {own.size - 1}.")
+        served = np.min([keep.nonzero()[0] for _, keep in tokenizations], axis=0) >= skipped
+        (ids, keep), *others = (each.narrowed(served) for each in tokenizations)
+        return TokenSequence(ids.astype(np.int32), keep, "prompt", roles=roles, others=tuple(others))
+
+    def _prompt(self, sequence: TokenSequence, texts: list[str], is_conversation: bool) -> EncodedPrompt:
+        prompts = []
+        for own, text, (ids, keep) in zip(self._vocabulary.by_model, texts, sequence.tokenizations, strict=True):
+            pieces = own.pieces_of_text(text, is_conversation)
+            bos = own.pieces(ids[: len(ids) - len(pieces)])
+            prompts.append(EncodedPrompt(text, TokenSequence(ids, keep, sequence.source), bos + pieces))
+        return replace(prompts[0], sequence=sequence, others=tuple(prompts[1:]))
+
+
+def _all_kept(ids: np.ndarray) -> Tokenization:
+    return Tokenization(ids, np.ones(len(ids), bool))

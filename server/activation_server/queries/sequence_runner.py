@@ -49,7 +49,7 @@ class SequenceRunner:
                 found.append((id, self._find(id)))
         groups, size = self._groups(found), self._config.groups_at_once
         for batch in (groups[first : first + size] for first in range(0, len(groups), size)):
-            values, marks = run(partial(self._launch, [[sequence.ids for _, sequence in group] for group in batch]))()
+            values, marks = run(partial(self._launch, [[sequence for _, sequence in group] for group in batch]))()
             for row, group in enumerate(batch):
                 bounds = itertools.accumulate((len(sequence.ids) for _, sequence in group), initial=0)
                 for (id, sequence), (start, stop) in zip(group, itertools.pairwise(bounds), strict=True):
@@ -97,7 +97,8 @@ class SequenceRunner:
 
     def token_text(self, site: int, token: int, is_conversation: bool) -> str:
         """The text of a token that the site's model predicts."""
-        return self._live.vocabulary.token_text(token, is_conversation)
+        by_model = self._live.vocabulary.by_model
+        return by_model[self._live.harvester.site_models[site] % len(by_model)].token_text(token, is_conversation)
 
     def _check_sites(self, sites: list[int]) -> None:
         if not self._config.evaluation:
@@ -125,16 +126,16 @@ class SequenceRunner:
         """With `packing`, each goes in the first group that has room."""
         groups: list[list[tuple[int, TokenSequence]]] = []
         for each in found:
-            room = self._config.seq_len - len(each[1].ids)
-            fitting = (group for group in groups if sum(len(sequence.ids) for _, sequence in group) <= room)
+            room = self._config.seq_len - each[1].length
+            fitting = (group for group in groups if sum(sequence.length for _, sequence in group) <= room)
             if self._config.packing and (group := next(fitting, None)):
                 group.append(each)
             else:
                 groups.append([each])
         return groups
 
-    def _launch(self, groups: list[list[np.ndarray]]) -> Callable[[], list[torch.Tensor]]:
+    def _launch(self, groups: list[list[TokenSequence]]) -> Callable[[], list[torch.Tensor]]:
         harvester, scaler = self._live.harvester, self._live.scaler
-        raw = harvester.run_packed(groups) if self._config.packing else harvester.run([one for [one] in groups])
+        raw = harvester.run_groups(groups, bool(self._config.packing))
         rows = raw.flatten(0, 1)
         return download(scaler.scale(rows).view(raw.shape), scaler.marks(rows).view(raw.shape[:2]))

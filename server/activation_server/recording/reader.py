@@ -90,7 +90,10 @@ class FileReader:
 
     def _read_sequences(self, number: int) -> dict[int, Trace]:
         listed = json.loads(self._content(self.files[number]).sequences.tobytes())
-        return {each["id"]: Trace(each["token_ids"], each["tokens"], each["text"], each["source"]) for each in listed}
+        return {
+            each["id"]: Trace(each["token_ids"], each["tokens"], each["text"], each["source"], each.get("others", []))
+            for each in listed
+        }
 
     def _file_at(self, position: Position) -> int:
         return bisect.bisect_right(self._bounds, position) - 1

@@ -254,7 +254,7 @@ class Writer:
     def _traces(self, ids: range) -> Iterator[dict[str, object]]:
         for id in ids:
             with contextlib.suppress(IndexError):  # One shard's sequences may end before another's.
-                yield {"id": id, **vars(self._trace(id))}
+                yield {"id": id} | {name: value for name, value in vars(self._trace(id)).items() if value != []}
 
     def _list(self, complete: bool = False) -> None:
         manifest = replace(self._manifest, complete=complete, train=self.reader.files[:])

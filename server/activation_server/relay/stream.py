@@ -86,7 +86,9 @@ class RemoteStream:
         except Refusal as refusal:
             is_missing = refusal.code == grpc.StatusCode.INVALID_ARGUMENT
             raise (IndexError if is_missing else InputError)(str(refusal)) from None
-        return Trace(list(found.token_ids), list(found.tokens), found.text, found.source)
+        lists = ("token_ids", "tokens", "row_positions", "positions")
+        others = [{name: list(getattr(each, name)) for name in lists} | {"text": each.text} for each in found.others]
+        return Trace(list(found.token_ids), list(found.tokens), found.text, found.source, others)
 
     def overview(self) -> Overview:
         """The upstream's, or the last that it gave if it does not answer at once."""

@@ -96,7 +96,7 @@ class Dealing:
                 progress = min(1.0, (first - begin) / to_fill)
                 density = kept / (first - begin) / geometry.rows_per_sequence
                 if progress == 1:
-                    self._warn_if_sparse(density)
+                    self._warn_if_sparse(density, is_aligned=bool(own[0].sequences[0].others))
                 batches.append(ForwardBatch(epoch, own, move, progress, progress * density))
             yield batches
         for move in dealer.drain(first, size):
@@ -108,8 +108,8 @@ class Dealing:
             arrival.result()
         return self._groups.count(limit)
 
-    def _warn_if_sparse(self, density: float) -> None:
-        if not self._has_warned and (remedy := sparse_buffer_remedy(density, bool(self._config.packing))):
+    def _warn_if_sparse(self, density: float, is_aligned: bool) -> None:
+        if not self._has_warned and (remedy := sparse_buffer_remedy(density, self._config.packing or is_aligned)):
             self._has_warned = True
             log.warning(
                 "The buffer holds only %.0f%% of its rows, so each batch draws on fewer sequences. %s.",

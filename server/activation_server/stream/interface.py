@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -61,12 +61,16 @@ class Overview:
 
 @dataclass(frozen=True)
 class Trace:
+    """A sequence's tokens and text."""
+
     """The sequence that a row came from, as tokens and as text."""
 
     token_ids: list[int]
     tokens: list[str]
     text: str
     source: str
+    others: list[dict[str, Any]] = field(default_factory=list)
+    """Where the models' tokenizers differ, the fields of `GetSequenceResponse.Other` for each model after the first."""
 
 
 class Stream(Protocol):

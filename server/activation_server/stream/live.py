@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -130,8 +130,13 @@ class LiveStream:
 
     def trace(self, sequence: int) -> Trace:
         found = self.sequence(sequence)
-        tokens = self.vocabulary.pieces(found.ids, found.is_conversation)
-        return Trace(found.ids.tolist(), tokens, "".join(tokens), found.source)
+        is_conversation, traces = found.is_conversation, list[dict[str, Any]]()
+        for own, (ids, _) in zip(self.vocabulary.by_model, found.tokenizations, strict=True):
+            tokens = own.pieces(ids, is_conversation)
+            traces.append({"token_ids": ids.tolist(), "tokens": tokens, "text": "".join(tokens)})
+        for trace, other in zip(traces[1:], found.others, strict=True):
+            trace |= {"row_positions": found.keep.nonzero()[0].tolist(), "positions": other.keep.nonzero()[0].tolist()}
+        return Trace(**traces[0], source=found.source, others=traces[1:])
 
     def overview(self) -> Overview:
         epochs = None if self.config.epochs == "forever" else self.config.epochs
@@ -169,8 +174,7 @@ class LiveStream:
     def _launch(self, slots: Slots, batch: ForwardBatch) -> Leaving:
         if not batch.groups:
             return slots.exchange(batch.move, None)
-        ids = [[sequence.ids for sequence in group.sequences] for group in batch.groups]
-        raw = self.harvester.run_packed(ids) if self.config.packing else self.harvester.run([one for [one] in ids])
+        raw = self.harvester.run_groups([group.sequences for group in batch.groups], bool(self.config.packing))
         move, raw = batch.move.narrowed(self.config.seq_len, raw.shape[1]), raw.flatten(0, 1)
         fresh = self.scaler.scale(raw), self.scaler.marks(raw)
         del raw

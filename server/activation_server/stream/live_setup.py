@@ -37,9 +37,11 @@ from activation_server.stream.memory_plan import (
     process_needs,
 )
 from activation_server.tokens.corpus import Corpus, open_corpus
-from activation_server.tokens.vocabulary import load_vocabulary
+from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_SEQUENCES = 64
 
 Agree = Callable[[Callable[[], Calibration]], Calibration]
 """`agree(estimate)` returns the calibration to apply. Shard 0 calls `estimate()`, and the others wait for it."""
@@ -79,6 +81,8 @@ def set_up_live(
     _check_one_batch(config, corpus)
     sample = corpus.train.get(0)
     log.info("The first sequence, from %s, begins %r", sample.source, vocabulary.decode(sample.ids[:64]))
+    if vocabulary.others:
+        _log_served_shares(vocabulary, corpus)
     fingerprint = fingerprint_of(config, checkpoints, corpus)
     norm_rows = config.batch_size * config.norm_batches
     saved = config.state_dir / "factors" / f"{digest_json([corpus.cache_name, fingerprint])}-{norm_rows}.json"
@@ -119,6 +123,18 @@ def set_up_live(
     own = max(before[PROCESS], process_needs()[PROCESS] - needs[HOST].get("weights", 0))
     host_needs = {PROCESS: own, **needs[HOST]}
     return LiveStream(config, description, corpus, vocabulary, harvester, scaler, pool, seed, host_needs)
+
+
+def _log_served_shares(vocabulary: Vocabulary, corpus: Corpus) -> None:
+    sample = next(forward_batches(corpus.train, _SAMPLED_SEQUENCES))
+    rows = sum(int(sequence.keep.sum()) for sequence in sample)
+    read = np.sum([[len(ids) for ids, _ in sequence.tokenizations] for sequence in sample], axis=0)
+    shares = (f"{rows / count:.1%} for {own.model!r}" for own, count in zip(vocabulary.by_model, read, strict=True))
+    log.info(
+        "The models have different tokenizers, so a row is a place where each has just finished a token. In the first "
+        "%d sequences, the share of a model's tokens that is served is %s.",
+        *(len(sample), " and ".join(shares)),
+    )
 
 
 def _massive_rows(config: Config, site: str, spread: float) -> str:

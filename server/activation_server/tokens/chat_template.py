@@ -31,6 +31,8 @@ class Rendering(NamedTuple):
     """uint8, one for each character."""
     is_whole: bool
     """False if the template left out some of a message, a tool call, the tools or the documents."""
+    contents: list[tuple[str, int]]
+    """As in `CharacterRoles`."""
 
 
 class ChatTemplate:
@@ -38,7 +40,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, jinja: str | dict[str, str]) -> None:
         """`tokenizer` gives the special tokens' names."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self.jinja = tokenizer, jinja
         self.digest = digest_json([jinja, tokenizer.special_tokens_map])
         self._named = jinja if isinstance(jinja, dict) else {"default": jinja}
         self._finder = RoleFinder("".join(self._named.values()))
@@ -56,10 +58,10 @@ class ChatTemplate:
     def label(self, conversation: Conversation, text: str) -> Rendering:
         """`text` is `render(conversation)`."""
         render = functools.partial(self._apply, conversation)
-        roles, is_whole = self._finder.label(self._fitted(conversation.messages), text, render)
+        roles, is_whole, contents = self._finder.label(self._fitted(conversation.messages), text, render)
         has_tools = all(_tool_name(tool) in text for tool in conversation.tools or [])
         has_documents = "documents" not in (conversation.template_args or {}) or self.knows("documents")
-        return Rendering(text, roles, is_whole and has_tools and has_documents)
+        return Rendering(text, roles, is_whole and has_tools and has_documents, contents)
 
     def respells(self, messages: list[Message]) -> bool:
         """Whether some tool call's arguments are stored in a form that this template does not write."""

@@ -18,6 +18,7 @@ from activation_server.sources.tensors import Tensors
 from activation_server.storage.digests import digest_json
 from activation_server.storage.notes import Note
 from activation_server.storage.private_folder import close_old_folders
+from activation_server.tokens.aligned_sequencer import AlignedSequencer, token_ids_refused
 from activation_server.tokens.mixing import Mixer, SourceReader, order_key, shares
 from activation_server.tokens.read_ahead import LoggedSequences
 from activation_server.tokens.sequencer import Sequencer
@@ -89,9 +90,12 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
         for index, source in enumerate(config.data)
         if source.validation_split and config.validation_rows
     }
-    sequencers = [Sequencer(config, vocabulary, source, index) for index, source in enumerate(config.data)]
+    make_sequencer = AlignedSequencer if vocabulary.others else Sequencer
+    sequencers = [make_sequencer(config, vocabulary, source, index) for index, source in enumerate(config.data)]
     surveys = [survey(config, vocabulary, *pair) for pair in zip(sequencers, training, strict=True)]
     for source, documents, found in zip(config.data, training, surveys, strict=True):
+        if vocabulary.others and "tokens" in found.kinds:
+            raise token_ids_refused(source.label)
         check_keys(source, found, vocabulary)
         if not source.tokenizer and not documents.tokenizer:  # A named one was compared whole.
             check_ids(source, found, config.models[config.tokenizer_model or 0].name)
@@ -120,7 +124,8 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
             for documents, sequencer in zip(training, sequencers, strict=True)
         ]
         name = cache_name + (f"-{shard}" if config.shards > 1 else "")
-        log = TokenLog(config.state_dir / "tokens" / name, [source.path for source in config.data])
+        paths = [source.path for source in config.data]
+        log = TokenLog(config.state_dir / "tokens" / name, paths, len(vocabulary.by_model))
         logger.info("Token log: %r, with %d sequences so far.", str(log.folder), log.length)
         train = LoggedSequences(Mixer(readers, config.weights), log, config.seq_len)
         try:

@@ -41,6 +41,8 @@ class CharacterRoles(NamedTuple):
     """uint8, one for each character."""
     is_whole: bool
     """False if the template left out some of a message."""
+    contents: list[tuple[str, int]]
+    """Each text of each message, without the whitespace that opens it, and where it begins. Below 0 if nowhere."""
 
 
 @dataclass
@@ -69,11 +71,15 @@ class _Marker:
     """With a place for the mark's number."""
     pieces: list[_Piece] = field(default_factory=list)
     calls: int = 0
+    contents: list[tuple[str, int]] = field(default_factory=list)
+    """Each text of each message, without the whitespace that opens it, and the number of its first piece."""
 
     def message(self, message: Message) -> Message:
-        role = _role(message)
-        keys = [key for key in TEXT_KEYS if isinstance(message.get(key), str)]
-        marked: Message = {key: self._text(message[key], role) for key in keys}
+        role, marked = _role(message), dict[str, Any]()
+        for key in reversed(TEXT_KEYS):  # Reasoning comes before the content.
+            if isinstance(message.get(key), str):
+                self.contents.append((message[key].lstrip(), len(self.pieces)))
+                marked[key] = self._text(message[key], role)
         if isinstance(calls := message.get("tool_calls"), list):
             marked["tool_calls"] = [self._call(call, role) for call in calls]
         return message | marked
@@ -173,7 +179,9 @@ class RoleFinder:
         for parts in calls.values():
             _label_call(text, list(parts.values()), marker.pieces, roles)
         whole = {span.number for span in spans if span.end - span.start >= len(marker.pieces[span.number].value)}
-        return CharacterRoles(roles, len(whole) == len(marker.pieces))
+        starts = {span.number: span.start - len(marker.pieces[span.number].before.lstrip()) for span in spans[::-1]}
+        contents = [(content, starts.get(number, -1)) for content, number in marker.contents]
+        return CharacterRoles(roles, len(whole) == len(marker.pieces), contents)
 
 
 def token_roles(roles: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from activation_server.sources.documents import ATTENTION_COLUMN, MAX_CHARACTERS
 from activation_server.sources.messages import fault_in
 from activation_server.tokens.chat_template import Rendering
 from activation_server.tokens.roles import ROLES, TEMPLATE_ROLE, TEXT_ROLE, UNKNOWN_ROLE
-from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.sequences import Tokenization, TokenSequence
 from activation_server.tokens.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ class Segment(NamedTuple):
     kind: Kind
     roles: np.ndarray | None = None
     """A conversation's."""
+    aligned: Sequence[Tokenization] = ()
+    """Each model's ids, with the shared places kept, where the models' tokenizers differ."""
 
 
 class Sequencer:
@@ -49,8 +52,6 @@ class Sequencer:
         self._shards = config.shards
         self._hidden_bos = None if vocabulary.bos_is_content else vocabulary.bos
         self._hidden_pad = None if vocabulary.pad_is_content else vocabulary.pad
-        separator = vocabulary.bos if vocabulary.eos is None else vocabulary.eos
-        self._separator = NO_IDS if separator is None else np.array([separator], dtype=np.int32)
         self._dropped = None
         if config.drop_token_ids:
             self._dropped = np.zeros(vocabulary.size, dtype=bool)
@@ -64,7 +65,7 @@ class Sequencer:
         """Packs text behind `tail`. Returns the finished segments, and the text that does not yet fill one."""
         segments: list[Segment] = []
         texts: list[str] = []
-        renderings: list[Rendering] = []
+        conversations: list[list[Rendering]] = []
         for document in documents:
             if isinstance(document.value, np.ndarray):
                 ids = self.unpad(document, counts)
@@ -73,18 +74,26 @@ class Sequencer:
             if document.value is None:
                 self.count_unread(document, counts)
             elif document.conversation:
-                renderings += filter(None, [self._render(document, document.conversation, counts)])
+                conversations += filter(None, [self._render(document, document.conversation, counts)])
             elif self._is_unicode(document, str(document.value), counts):
                 texts.append(str(document.value))
-        for ids, roles in self._vocabulary.encode_with_roles(renderings):
-            segments += self._conversation_segments(ids, roles, counts)
+        segments += self._divide_conversations(conversations, counts)
+        full, rest = self._divide_texts(texts, tail, counts)
+        return segments + full, rest
 
-        parts = [tail]
+    def _divide_conversations(self, conversations: list[list[Rendering]], counts: Counter[str]) -> list[Segment]:
+        encoded = self._vocabulary.encode_with_roles([rendering for [rendering] in conversations])
+        return [segment for ids, roles in encoded for segment in self._conversation_segments(ids, roles, counts)]
+
+    def _divide_texts(
+        self, texts: list[str], tail: np.ndarray, counts: Counter[str]
+    ) -> tuple[list[Segment], np.ndarray]:
+        segments, parts = [], [tail]
         for ids in self._vocabulary.encode_batch(texts):
             if not len(ids):
                 counts["documents_empty"] += 1
                 continue
-            ids = np.concatenate([ids, self._separator])
+            ids = np.concatenate([ids, self._vocabulary.separator])
             ids = self._truncated(ids, self.seq_len if ids[0] == self._vocabulary.bos else self.room, counts)
             if self.source.concatenate:
                 parts.append(ids)
@@ -238,35 +247,35 @@ class Sequencer:
             start = max(0, start - 1)
         return ids[start:end]
 
-    def _render(self, document: Document, conversation: Conversation, counts: Counter[str]) -> Rendering | None:
-        """None if the conversation is skipped."""
+    def _render(self, document: Document, conversation: Conversation, counts: Counter[str]) -> list[Rendering]:
+        """The conversation as each of the templates writes it. Empty if it is skipped."""
         try:
-            template = self._vocabulary.template()
+            templates = [own.template() for own in self._vocabulary.by_model]
         except InputError as error:
             raise InputError(f"{document.where} is a conversation, but {error}") from error
         if fault := fault_in(conversation.messages):
             self._reject(document, "documents_not_text", fault, counts)
-            return None
+            return []
         variables = (self.source.template_args or {}) | (conversation.template_args or {})
         conversation = conversation._replace(template_args=variables)
         try:
-            text = template.render(conversation)
+            texts = [template.render(conversation) for template in templates]
         except InputError as error:
             self._reject(document, "documents_rejected_by_template", error, counts)
-            return None
-        if len(text) > MAX_CHARACTERS:  # A conversation's length is known only now.
+            return []
+        if max(map(len, texts)) > MAX_CHARACTERS:  # A conversation's length is known only now.
             raise too_long(document.where)
-        if not self._is_unicode(document, text, counts):
-            return None
-        rendering = template.label(conversation, text)
-        if not rendering.is_whole:
+        if not self._is_unicode(document, "".join(texts), counts):
+            return []
+        renderings = [template.label(conversation, text) for template, text in zip(templates, texts, strict=True)]
+        if not all(rendering.is_whole for rendering in renderings):
             counts["documents_shortened_by_template"] += 1
             self._warn(
                 "shortened",
                 f"The chat template leaves out a part of the {document.where} such as reasoning, tools or a turn. "
                 "To keep it, set chat_template to a Jinja file that writes it. Others like it are only counted.",
             )
-        return rendering
+        return renderings
 
     def _is_unicode(self, document: Document, text: str, counts: Counter[str]) -> bool:
         """JSON can spell half of a surrogate pair, which no tokenizer takes. Such a document is skipped."""

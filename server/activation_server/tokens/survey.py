@@ -79,7 +79,7 @@ def check_keys(source: Source, found: Survey, vocabulary: Vocabulary) -> None:
     if source.template_args and found.kinds and "conversation" not in found.kinds:
         raise InputError(f"{source.label} does not begin with conversations, so template_args would have no effect.")
     for name in source.template_args or {}:
-        if found.kinds and not vocabulary.template().knows(name):
+        if found.kinds and not any(own.template().knows(name) for own in vocabulary.by_model):
             raise InputError(
                 f"{source.label} has {name!r} in its template_args, but the chat template has no such variable, so it "
                 "would have no effect. Check its spelling, or leave it out."

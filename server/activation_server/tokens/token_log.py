@@ -5,6 +5,9 @@
     roles.v2    for each sequence, a byte a token and then a CRC-32 (u32) that continues the index's
     commit.v1   checked JSON: the number of sequences and of tokens, and the mixer's state after them
 
+Where the models' tokenizers differ, a sequence has one run of ids for each model, padded to the longest. Its length,
+its offset and its roles count that longest run.
+
 The content is a function of the log's name, so every writer puts the same bytes at the same offsets, and servers
 share a log without locks. Only what a commit covers is trusted at the next start; a torn tail is written over.
 """
@@ -23,7 +26,7 @@ from activation_server.errors import InputError, one_line
 from activation_server.storage.atomic_write import write_atomically
 from activation_server.storage.notes import from_checked_json, to_checked_json
 from activation_server.storage.private_folder import private_folder
-from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.sequences import TokenSequence, from_matrix, to_matrix
 
 _FILES = {"ids": "ids.v1", "index": "index.v1", "roles": "roles.v2", "commit": "commit.v1"}
 _CHECKSUM = struct.Struct("<I")
@@ -35,8 +38,9 @@ _CHECKED = struct.Struct("<QQII")
 class TokenLog:
     """A growing list of sequences in a folder. One thread appends and commits, while any may read below `length`."""
 
-    def __init__(self, folder: Path, sources: list[str]) -> None:
+    def __init__(self, folder: Path, sources: list[str], tokenizations: int = 1) -> None:
         self.folder = folder
+        self._token_bytes = 4 * tokenizations
         self.length = 0
         self.state: Any = None
         """What was committed with the sequences found on opening."""
@@ -80,15 +84,15 @@ class TokenLog:
         blobs, entries, labels, offset = [], [], [], self._tokens
         for index, sequence in enumerate(sequences, self.length):
             assert sequence.roles is not None
-            blob = np.where(sequence.keep, sequence.ids, ~sequence.ids).astype("<i4").tobytes()
-            fields, roles = (offset, len(sequence.ids), sequence.source_index), sequence.roles.tobytes()
+            blob, length = to_matrix(sequence.tokenizations).tobytes(), sequence.length
+            fields, roles = (offset, length, sequence.source_index), sequence.roles.tobytes().ljust(length, b"\0")
             checksum = zlib.crc32(blob, zlib.crc32(_CHECKED.pack(index, *fields)))
             blobs.append(blob)
             entries.append(_ENTRY.pack(*fields, checksum))
             labels.append(roles + _CHECKSUM.pack(zlib.crc32(roles, checksum)))
-            offset += len(sequence.ids)
+            offset += length
         with self._explained():
-            _write(self._ids.fileno(), b"".join(blobs), 4 * self._tokens)
+            _write(self._ids.fileno(), b"".join(blobs), self._token_bytes * self._tokens)
             _write(self._roles.fileno(), b"".join(labels), self._tokens + _CHECKSUM.size * self.length)
             _write(self._index.fileno(), b"".join(entries), _ENTRY.size * self.length)
         self._tokens = offset
@@ -120,17 +124,17 @@ class TokenLog:
         if len(entry) < _ENTRY.size:
             return None
         offset, length, source, checksum = _ENTRY.unpack(entry)
-        if 4 * (offset + length) > os.fstat(self._ids.fileno()).st_size:
+        if self._token_bytes * (offset + length) > os.fstat(self._ids.fileno()).st_size:
             return None
-        blob = os.pread(self._ids.fileno(), 4 * length, 4 * offset)
+        blob = os.pread(self._ids.fileno(), self._token_bytes * length, self._token_bytes * offset)
         if not length or zlib.crc32(blob, zlib.crc32(_CHECKED.pack(index, offset, length, source))) != checksum:
             return None
         labels = os.pread(self._roles.fileno(), length + _CHECKSUM.size, offset + _CHECKSUM.size * index)
         if labels[length:] != _CHECKSUM.pack(zlib.crc32(labels[:length], checksum)):
             return None
-        roles = np.frombuffer(labels, np.uint8, length).copy()
-        stored = np.frombuffer(blob, dtype="<i4")
-        return TokenSequence(stored ^ (stored >> 31), stored >= 0, self._sources[source], source, roles)
+        (ids, keep), *others = from_matrix(np.frombuffer(blob, "<i4").reshape(-1, length))
+        roles = np.frombuffer(labels, np.uint8, len(ids)).copy()
+        return TokenSequence(ids, keep, self._sources[source], source, roles, tuple(others))
 
     def _read_commit(self) -> dict[str, Any] | None:
         try:

@@ -11,7 +11,7 @@ from activation_server.sources.documents import START, Documents
 from activation_server.storage.notes import Note
 from activation_server.tokens.mixing import furthest_behind
 from activation_server.tokens.sequencer import NO_IDS, Segment, Sequencer
-from activation_server.tokens.sequences import TokenSequence
+from activation_server.tokens.sequences import Tokenization, TokenSequence
 from activation_server.tokens.skips import check_skipped
 
 
@@ -73,16 +73,17 @@ def hold_out_once(documents: Documents, sequencer: Sequencer, key: int, quota: i
     """Like `hold_out`, but a later start reads `note` and not the documents."""
     if saved := note.read():
         source = (sequencer.source.path, sequencer.index)
-        sequences = [
-            TokenSequence(np.array(ids, np.int32), np.array(keep, bool), *source, np.array(roles, np.uint8))
-            for (ids, keep), roles in zip(saved["sequences"], saved["roles"], strict=True)
-        ]
+        sequences = []
+        for arrays, roles in zip(saved["sequences"], saved["roles"], strict=True):
+            pairs = zip(arrays[::2], arrays[1::2], strict=True)
+            first, *others = (Tokenization(np.array(ids, np.int32), np.array(keep, bool)) for ids, keep in pairs)
+            sequences.append(TokenSequence(*first, *source, np.array(roles, np.uint8), tuple(others)))
         return HeldOut(sequences, set(map(bytes.fromhex, saved["digests"])), saved["documents"])
     held = hold_out(documents, sequencer, key, quota)
-    pairs = [(sequence.ids.tolist(), sequence.keep.astype(int).tolist()) for sequence in held.sequences]
+    listed = [[array.astype(int).tolist() for own in each.tokenizations for array in own] for each in held.sequences]
     roles = [np.asarray(sequence.roles).tolist() for sequence in held.sequences]
     digests = sorted(map(bytes.hex, held.digests))
-    note.write({"sequences": pairs, "roles": roles, "digests": digests, "documents": held.documents})
+    note.write({"sequences": listed, "roles": roles, "digests": digests, "documents": held.documents})
     return held
 
 

@@ -1,5 +1,6 @@
-"""The one vocabulary that all the models share, and its special ids."""
+"""The models' tokenizers, chat templates and special ids."""
 
+import copy
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from activation_server.errors import InputError, one_line
 from activation_server.models.checkpoints import Checkpoint
 from activation_server.sources.conversations import Conversation
 from activation_server.storage.digests import digest_json
+from activation_server.tokens.alignment import ALIGNMENT_VERSION
 from activation_server.tokens.chat_template import ChatTemplate, Rendering
 from activation_server.tokens.pieces import cut_at, find_offsets, whole_characters
 from activation_server.tokens.roles import token_roles
@@ -31,7 +33,7 @@ _PROBE_CONVERSATION = Conversation([{"role": role, "content": "a"} for role in (
 
 
 class Vocabulary:
-    """The models' tokenizer, chat template and special ids.
+    """The models' tokenizer, chat template and special ids. Where the models' tokenizers differ, the first model's.
 
     It is safe to share between threads, because nothing changes a tokenizer's settings once it is built.
     """
@@ -41,7 +43,8 @@ class Vocabulary:
     ) -> None:
         """`tokenizers` are the base models', and `adapted` are those with what their adapters bring."""
         lender = config.tokenizer_model
-        self._first_model = checkpoints[lender or 0].label
+        self.model = checkpoints[lender or 0].label
+        """The label of the model whose tokenizer this is."""
         self._tokenizer: Any = next(filter(_exists, tokenizers), None) if lender is None else adapted[lender]
         self._chat = _find_template(config, adapted)
         self._base_chat = _find_template(config, tokenizers)
@@ -49,6 +52,11 @@ class Vocabulary:
         self._chat_tokenizer = self._chat.tokenizer if self._chat and lender is None else self._tokenizer
         self._digests: dict[int, str] = {}
         self.has_tokenizer = self._tokenizer is not None
+        self.normalizes = getattr(getattr(self._tokenizer, "backend_tokenizer", None), "normalizer", None) is not None
+        self.others: list[Vocabulary] = []
+        """Where the models' tokenizers differ, one for each model after the first."""
+        self.borrows_template = self._base_chat is None
+        """Of one among different tokenizers: its model has no chat template of its own."""
 
         self.size: int = min(map(_embeddings, checkpoints))
         """Every id is below this: the size of the smallest embedding."""
@@ -59,6 +67,8 @@ class Vocabulary:
         first = holders[0] if lender is None else self._tokenizer
         self.bos, self.eos, pad = (self._special_id(first, role) for role in ("bos", "eos", "pad"))
         self.pad = self.eos if pad is None else pad  # People pad with EOS where there is no pad token.
+        self.separator = np.array([each for each in (self.eos, self.bos) if each is not None][:1], np.int32)
+        """What follows each document of text: one id, or none."""
 
         in_template: set[int] = set()
         if self._base_chat:
@@ -74,6 +84,11 @@ class Vocabulary:
         """Of any of the models. Another tokenizer may have padded with one."""
         self.closing_ids = in_template | others | {getattr(one, "eos_token_id", None) for one in adapted}
         """Those that may end a document or a turn."""
+
+    @property
+    def by_model(self) -> list["Vocabulary"]:
+        """One for each model, or one for all."""
+        return [self, *self.others]
 
     def template(self) -> ChatTemplate:
         if self._chat is None:
@@ -105,7 +120,7 @@ class Vocabulary:
 
     def pieces_of_text(self, text: str, is_conversation: bool = False) -> list[str]:
         """The text, cut into its tokens. Unlike `pieces`, this keeps what the tokenizer normalizes or does not know."""
-        [(ids, offsets)] = self._encode_with_offsets([text], is_conversation)
+        [(ids, offsets)] = self.encode_with_offsets([text], is_conversation)
         # Decoding comes first, because offsets may leave out a token's spaces.
         return decoded if "".join(decoded := self.pieces(ids, is_conversation)) == text else cut_at(text, offsets)
 
@@ -136,11 +151,26 @@ class Vocabulary:
 
     def encode_with_roles(self, renderings: list[Rendering]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each conversation's ids, with no special tokens added, and their roles."""
-        encoded = self._encode_with_offsets([rendering.text for rendering in renderings], True)
+        encoded = self.encode_with_offsets([rendering.text for rendering in renderings], True)
         return [
-            (self._checked(ids, True), token_roles(rendering.roles, offsets))
+            (ids, token_roles(rendering.roles, offsets))
             for (ids, offsets), rendering in zip(encoded, renderings, strict=True)
         ]
+
+    def encode_with_offsets(
+        self, texts: list[str], is_conversation: bool = False
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, with no special tokens added, and the span of characters of each as [tokens, 2]."""
+        tokenizer = self._chat_tokenizer if is_conversation else self._tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            encodings = backend.encode_batch(texts, add_special_tokens=False)
+            rows = [np.array(each.ids, np.int32) for each in encodings]
+            offsets = [np.fromiter(chain.from_iterable(each.offsets), np.int64).reshape(-1, 2) for each in encodings]
+        else:
+            rows = self._encode(tokenizer, texts)
+            pieces = ([self.token_text(token, is_conversation) for token in ids] for ids in rows)
+            offsets = list(map(find_offsets, texts, pieces))
+        return [(self._checked(ids, is_conversation), spans) for ids, spans in zip(rows, offsets, strict=True)]
 
     def with_bos(self, ids: np.ndarray) -> np.ndarray:
         if self.bos is None or (len(ids) and ids[0] == self.bos):
@@ -153,16 +183,16 @@ class Vocabulary:
             return
         named = load_tokenizer(source.tokenizer, {"trust_remote_code": trust_remote_code})
         if named is None or self._tokenizer is None:
-            lacking = source.tokenizer if named is None else self._first_model
+            lacking = source.tokenizer if named is None else self.model
             raise InputError(f"{source.label} names a tokenizer to compare, but {lacking!r} has no tokenizer files.")
-        if found := difference(named, self._tokenizer, f"{source.tokenizer!r} and {self._first_model!r}"):
+        if found := difference(named, self._tokenizer, f"{source.tokenizer!r} and {self.model!r}"):
             raise InputError(
                 f"{source.label} was tokenized with {source.tokenizer!r}, whose vocabulary is not that of "
-                f"{self._first_model!r}: {found}. Use the text, or a copy tokenized for these models."
+                f"{self.model!r}: {found}. Use the text, or a copy tokenized for these models."
             )
 
     def fingerprint(self) -> dict[str, Any]:
-        return {
+        fields = {
             "tokenizer": self._digest(self._tokenizer),
             "chat_template": self._base_chat and self._base_chat.digest,
             "vocabulary_size": self.size,  # Logged ids were checked against it.
@@ -171,6 +201,10 @@ class Vocabulary:
             "pad": self.pad,
             "pad_is_content": self.pad_is_content,
         }
+        if self.others:
+            parts = [self.chat_digest, *([own.fingerprint(), own.chat_digest] for own in self.others)]
+            fields |= {"alignment version": ALIGNMENT_VERSION, "aligned tokenizers": digest_json(parts)}
+        return fields
 
     def _digest(self, tokenizer: Any) -> str | None:
         if tokenizer is not None and id(tokenizer) not in self._digests:
@@ -199,7 +233,7 @@ class Vocabulary:
             return []
         if tokenizer is None:
             raise InputError(
-                f"model {self._first_model!r} has no tokenizer files, so it cannot take text. "
+                f"model {self.model!r} has no tokenizer files, so it cannot take text. "
                 "Save its tokenizer in its folder, or give token ids."
             )
         if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
@@ -207,19 +241,6 @@ class Vocabulary:
         else:  # This skips the offsets and masks that the wrapper builds.
             rows = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [np.array(row, dtype=np.int32) for row in rows]
-
-    def _encode_with_offsets(self, texts: list[str], is_conversation: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids, and the span of characters of each as [tokens, 2]."""
-        tokenizer = self._chat_tokenizer if is_conversation else self._tokenizer
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
-            return [
-                (np.array(each.ids, np.int32), np.fromiter(chain.from_iterable(each.offsets), np.int64).reshape(-1, 2))
-                for each in backend.encode_batch(texts, add_special_tokens=False)
-            ]
-        return [
-            (ids, find_offsets(text, [self.token_text(token, is_conversation) for token in ids]))
-            for text, ids in zip(texts, self._encode(tokenizer, texts), strict=True)
-        ]
 
     def _special_id(self, holder: Any, role: str) -> int | None:
         value = getattr(holder, f"{role}_token_id", None)
@@ -232,7 +253,6 @@ class Vocabulary:
 def load_vocabulary(config: Config, checkpoints: list[Checkpoint]) -> Vocabulary:
     tokenizers = [load_tokenizer(checkpoint.base.name, checkpoint.load_options) for checkpoint in checkpoints]
     adapted = list(map(adapted_tokenizer, checkpoints, tokenizers))
-    _check_agreement(checkpoints, adapted)
     if (index := config.tokenizer_model) is not None and adapted[index] is None:
         raise InputError(
             f"tokenizer_model = {index}, but {checkpoints[index].label!r} has no tokenizer files. Name another model."
@@ -242,7 +262,30 @@ def load_vocabulary(config: Config, checkpoints: list[Checkpoint]) -> Vocabulary
             f"chat_model = {config.chat_model}, but {checkpoints[config.chat_model].label!r} has no chat template. "
             "Name a model that has one, or leave chat_model out."
         )
-    return Vocabulary(config, checkpoints, tokenizers, adapted)
+    if not (found := _disagreement(checkpoints, adapted)):
+        return Vocabulary(config, checkpoints, tokenizers, adapted)
+    if config.tokenizer_model is not None:
+        raise InputError(f"{found}. So each reads its own tokens, and none can lend them: leave tokenizer_model out.")
+    for checkpoint, tokenizer in zip(checkpoints, adapted, strict=True):
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            fault = "has no tokenizer files" if tokenizer is None else "has a tokenizer that gives no offsets"
+            raise InputError(
+                f"{found}. Their tokens are then matched by their places in the text, but {checkpoint.label!r} "
+                f"{fault}. Save a fast tokenizer, as tokenizer.json, in its folder."
+            )
+    first, *others = (_own_vocabulary(config, checkpoints, adapted, model) for model in range(len(checkpoints)))
+    first.others = others
+    return first
+
+
+def _own_vocabulary(config: Config, checkpoints: list[Checkpoint], tokenizers: list[Any], model: int) -> Vocabulary:
+    """One model's, among different tokenizers. It has its own chat template, or else `chat_model`'s."""
+    tokenizer, chat = copy.copy(tokenizers[model]), _find_template(config, tokenizers)
+    tokenizer.backend_tokenizer.post_processor = None  # It may trim the spaces from offsets, and has no other use here.
+    if chat and (not tokenizer.chat_template or tokenizer.chat_template == chat.tokenizer.chat_template):
+        tokenizer.chat_template = chat.jinja
+    alone = config.model_copy(update={"tokenizer_model": 0, "chat_model": None, "chat_template": None})
+    return Vocabulary(alone, [checkpoints[model]], [tokenizers[model]], [tokenizer])
 
 
 def _find_template(config: Config, tokenizers: list[Any]) -> ChatTemplate | None:
@@ -253,7 +296,8 @@ def _find_template(config: Config, tokenizers: list[Any]) -> ChatTemplate | None
     return ChatTemplate(lenders[-1], lenders[-1].chat_template) if lenders else None
 
 
-def _check_agreement(checkpoints: list[Checkpoint], tokenizers: list[Any]) -> None:
+def _disagreement(checkpoints: list[Checkpoint], tokenizers: list[Any]) -> str | None:
+    """How two of the models' vocabularies differ. None if all can read the same ids."""
     reference = next((index for index, tokenizer in enumerate(tokenizers) if tokenizer is not None), 0)
     for index, tokenizer in enumerate(tokenizers):
         if index == reference:
@@ -265,10 +309,9 @@ def _check_agreement(checkpoints: list[Checkpoint], tokenizers: list[Any]) -> No
             names = f"Models {checkpoints[reference].label!r} and {checkpoints[index].label!r}"
             found = difference(tokenizers[reference], tokenizer, names)
         if found:
-            raise InputError(
-                f"models {checkpoints[reference].label!r} and {checkpoints[index].label!r} have different "
-                f"vocabularies: {found}. Every model reads the same ids, so they must share a tokenizer."
-            )
+            labels = f"{checkpoints[reference].label!r} and {checkpoints[index].label!r}"
+            return f"models {labels} have different vocabularies: {found}"
+    return None
 
 
 def _exists(tokenizer: Any) -> bool:
