@@ -14,7 +14,7 @@ import pytest
 from tests.recipes.pages import ROOT
 
 SHOWN = {
-    "diffing": [r"assistant", r"' tuple' +latent +\d+ is \d"],
+    "diffing": [r"assistant", r"' tuple' +latent +\d+ is \d", r"gpt2: loss recovered.*70m: loss recovered"],
     "sweeps": [r"(l1=[\d.]+ has trained on 51,200 rows.*){3}", r"harvested"],
     "transcoders": [r"KL with each MLP replaced: \[(\d[\d.e-]+,? ?){6}\]", r"\[256, 512\].*\[256, 2048\]"],
     "evaluation": [r"loss recovered [5-9]\d%", r"(The strongest activation is on.*){2}"],

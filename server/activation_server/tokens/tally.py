@@ -18,7 +18,7 @@ REMEDIES = {
     "tokens_skipped_positions": "Lower skip_positions, or use longer documents.",
     "tokens_truncated": "Raise seq_len, or leave truncate out.",
     "tokens_dropped_ids": "Shorten drop_token_ids, if that is not what you meant.",
-    "tokens_unaligned": "They are markup, or end where another model is within a token. The models still read them.",
+    "tokens_unaligned": "They are markup, or end where another model is within a token.",
     "tokens_other_roles": "Add to roles, if that is not what you meant.",
 }
 
