@@ -33,7 +33,8 @@ test: .venv/installed-test  ## Run the tests; pytest's arguments go in ARGS="...
 test-ray: .venv/installed-test .venv/installed-ray  ## Test shards on a real Ray, with no network but loopback
 	$(BIN)/python -m benchmarks.isolation $(BIN)/python -m pytest tests/cluster/check_ray.py $(ARGS)
 
-recipes: .venv/installed-recipes .venv-dictionary-learning/installed  ## Test the guides, and other libraries' recipes
+recipes: .venv/installed-recipes .venv-dictionary-learning/installed .venv-circuit-tracer/installed
+recipes:  ## Test the guides, and other libraries' recipes
 	$(BIN)/python -m pytest -n 2 tests/recipes/check_*.py tests/examples/check_*.py $(ARGS)
 
 lint: .venv/installed-lint  ## Run ruff on everything and mypy on the source
@@ -68,7 +69,7 @@ soak: .venv/installed-test  ## Run the soak test, with ARGS="..."
 constraints: .venv/installed-pip  ## Move every pin but torch's to the newest release that fits
 	$(BIN)/python .ci/refresh_constraints.py
 
-.venv/bin/pip .venv-protoc/bin/pip .venv-dictionary-learning/bin/pip: %/bin/pip:
+$(addsuffix /bin/pip,.venv .venv-protoc .venv-dictionary-learning .venv-circuit-tracer): %/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: Python 3.11 or later is needed; name one with PYTHON=")'
 	@$(PYTHON) -m venv $* >&2
 
@@ -101,4 +102,12 @@ $(addprefix .venv/installed-,test lint bench examples recipes): .venv/installed-
 	@$(INSTALL_THERE) pip >&2
 	@$(INSTALL_THERE) --editable . --group dictionary-learning >&2
 	@$(INSTALL_THERE) --no-deps dictionary-learning==0.1.0 nnsight==0.3.7 >&2
+	@touch $@
+
+# It needs transformers 4. So the libraries that go with that have these versions, and all others keep their pins.
+CIRCUIT_TRACER = circuit-tracer==0.5.0 datasets==5.0.1 fsspec==2026.6.0 huggingface-hub==0.36.2 nnsight==0.8.1 \
+	tokenizers==0.22.2 transformer-lens==3.2.1 transformers==4.57.3
+.venv-circuit-tracer/installed: Makefile constraints.txt | .venv-circuit-tracer/bin/pip
+	@grep -v $(foreach pin,$(CIRCUIT_TRACER),-e '^$(firstword $(subst ==, ,$(pin)))==') constraints.txt > $(@D)/constraints.txt
+	@$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt $(CIRCUIT_TRACER) >&2
 	@touch $@

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from activation_client import BufferClient
+from activation_client import BufferClient, RequestError, export_dictionary, fold_factors
 
 
 class Transcoder(nn.Module):
+    """A TopK cross-layer transcoder, with its weights laid out as `export_dictionary` takes them."""
+
     def __init__(self, n_blocks: int, d_model: int, n_latents: int, k: int) -> None:
         super().__init__()
         self.k = k
@@ -31,14 +33,6 @@ class Transcoder(nn.Module):
         latents = torch.zeros_like(scores).scatter(-1, top.indices, top.values)
         outputs = [latents[:, : block + 1].flatten(1) @ decoder for block, decoder in enumerate(self.W_dec)]
         return torch.stack(outputs, dim=1) + self.b_dec
-
-    @torch.no_grad()
-    def fold(self, input_factors: Tensor, output_factors: Tensor) -> None:
-        """Afterwards it works on the model's own activations."""
-        self.W_enc.mul_(input_factors[:, None, None])
-        self.b_dec.div_(output_factors[:, None])
-        for decoder, factor in zip(self.W_dec, output_factors, strict=True):
-            decoder.div_(factor)
 
 
 def is_output(hook: str) -> bool:
@@ -60,6 +54,7 @@ def main() -> None:
         info, n_blocks = buffer.info, len(buffer.info.sites) // 2
         if [is_output(site.hook) for site in info.sites] != [False] * n_blocks + [True] * n_blocks:
             parser.error("the server's sites must be each block's MLP input, and then each block's hook_mlp_out")
+        ins, outs = range(n_blocks), range(n_blocks, 2 * n_blocks)
         torch.manual_seed(0)
         model = Transcoder(n_blocks, info.d_model, args.latents, args.k)
         model.b_dec.data.copy_(info.mean[n_blocks:])
@@ -78,14 +73,26 @@ def main() -> None:
             result = buffer.evaluate(
                 lambda acts: torch.cat([acts[:, :n_blocks], model(acts[:, :n_blocks])], dim=1),
                 sequences=8,
-                splice=range(n_blocks, 2 * n_blocks),
+                splice=outs,
             )
             print("KL with each MLP replaced:", [round(kl, 3) for kl in result.kl.tolist()])
 
-    model.cpu().fold(*buffer.normalisation_factor.split(n_blocks))
-    args.out.mkdir(parents=True, exist_ok=True)
-    torch.save(model.state_dict(), args.out / "transcoder.pt")
-    (args.out / "stream.json").write_text(info.to_json(), encoding="utf-8")
+        weights = model.cpu().state_dict()
+        args.out.mkdir(parents=True, exist_ok=True)
+        torch.save(fold_factors(weights, info.factors, inputs=ins, outputs=outs), args.out / "transcoder.pt")
+        (args.out / "stream.json").write_text(info.to_json(), encoding="utf-8")
+        try:
+            path = args.out / "circuit_tracer"
+            found = export_dictionary(
+                path, weights, buffer, format="circuit_tracer", inputs=ins, outputs=outs, k=args.k
+            )
+        except RequestError as error:
+            print(f"transcoder.pt is saved, but not exported. {error}", file=sys.stderr)
+            return
+    print(
+        f"With thresholds in place of TopK, L0 goes from {found.l0_before:.1f} to {found.l0_after:.1f}, and explained "
+        f"variance from {found.explained_variance_before:.3f} to {found.explained_variance_after:.3f}."
+    )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from activation_client.errors import (
     StateMismatchError,
     StreamTimeoutError,
 )
+from activation_client.export.exporting import Export, export_dictionary
 from activation_client.folding import fold_factors
 from activation_client.info import Info, Site
 from activation_client.queries.evaluation import Evaluation, NextToken, Prediction
@@ -34,6 +35,7 @@ __all__ = [
     "BufferClient",
     "EndOfStream",
     "Evaluation",
+    "Export",
     "GetActivationsError",
     "Info",
     "NextToken",
@@ -48,6 +50,7 @@ __all__ = [
     "StateMismatchError",
     "StreamTimeoutError",
     "TracedSequence",
+    "export_dictionary",
     "fold_factors",
     "load_activations",
 ]

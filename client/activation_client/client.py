@@ -89,6 +89,12 @@ class BufferClient:
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self._endpoint = Endpoint(address, token, tls)
+        self._connection: dict[str, Any] = {
+            "token": token,
+            "tls": tls,
+            "shared_memory": shared_memory,
+            "direct": direct,
+        }
         self._view = View(site_list(sites), sites is not None and np.ndim(sites) == 0, normalize, dtype, device)
         self._queries = Queries(self._endpoint, self._view, timeout)
         self._expect = expected_names(expect)
@@ -329,6 +335,14 @@ class BufferClient:
         if name in _FIXED_OPTIONS and type(self) is BufferClient:  # A subclass may have its own use for the name.
             log.warning("Setting %s on a BufferClient changes nothing. Pass it to the constructor.", name)
         super().__setattr__(name, value)
+
+    def _sibling(self) -> "BufferClient":
+        """Another client of the same stream, sites and scale, at the first row and on the CPU. It holds nobody back."""
+        sites, address = self._view.sites or None, self._endpoint.address
+        options = self._connection | {"device": "cpu", "world_size": 1, "on_gap": "skip", "timeout": self._timeout}
+        sibling = BufferClient(address, sites=sites, normalize=self.normalize, **options)
+        sibling._restart_at(State("train", identity=self._state.identity))
+        return sibling
 
     def _remaining_batches(self) -> Iterator[torch.Tensor]:
         with contextlib.suppress(EndOfStream):

@@ -14,9 +14,18 @@ import pytest
 from tests.recipes.pages import ROOT
 
 SHOWN = {
-    "diffing": [r"assistant", r"' tuple' +latent +\d+ is \d", r"gpt2: loss recovered.*70m: loss recovered"],
+    "diffing": [
+        r"assistant",
+        r"' tuple' +latent +\d+ is \d",
+        r"clean: '.* -\d.*without latent \d+: '",
+        r"gpt2: loss recovered.*70m: loss recovered",
+    ],
     "sweeps": [r"(l1=[\d.]+ has trained on 51,200 rows.*){3}", r"harvested"],
-    "transcoders": [r"KL with each MLP replaced: \[(\d[\d.e-]+,? ?){6}\]", r"\[256, 512\].*\[256, 2048\]"],
+    "transcoders": [
+        r"KL with each MLP replaced: \[(\d[\d.e-]+,? ?){6}\]",
+        r"L0 goes from 16.0 to 1[4-7]",
+        r"\[256, 512\].*\[256, 2048\]",
+    ],
     "evaluation": [r"loss recovered [5-9]\d%", r"(The strongest activation is on.*){2}"],
     "recordings": [r"98304 rows in three epochs", r"\[32768, 1, 512\]"],
     "scaling": [r"\[256, 1, 512\]"],

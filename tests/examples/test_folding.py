@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from activation_client import BufferClient, RequestError, fold_factors
+from examples.train_transcoder import Transcoder
 from tests.recipes.pages import run_code
 
 FACTORS = torch.tensor([0.25, 3.0])
@@ -47,6 +48,28 @@ def test_a_one_site_sae_folds_under_its_own_key_names():
     torch.testing.assert_close(sae(raw), expected)
 
 
+@pytest.mark.parametrize("is_cross_layer", [False, True])
+def test_a_transcoder_takes_its_inputs_factors_and_gives_back_its_outputs(is_cross_layer):
+    torch.manual_seed(0)
+    model, factors, raw = Transcoder(2, 5, 7, 3), torch.tensor([0.5, 9.0, 4.0, 0.1]), torch.randn(9, 2, 5)
+    for name, weight in model.named_parameters():
+        weight.data.normal_()[: 7 * (name == "W_dec.1" and not is_cross_layer)] = 0
+    expected, weights = model(raw * factors[[3, 0], None]) / factors[[1, 2], None], model.state_dict()
+    if is_cross_layer:
+        for wrong in (factors, factors[[3, 0]]):
+            with pytest.raises(RequestError, match="inputs= and outputs="):
+                fold_factors(weights, wrong)
+        folded = fold_factors(weights, factors, inputs=[3, 0], outputs=[1, 2])
+    else:
+        weights["W_dec"] = torch.stack([weights.pop(f"W_dec.{block}")[-7:] for block in (0, 1)])
+        folded = fold_factors(weights, factors, inputs=[3, 0], outputs=range(1, 3))
+        first, second = folded.pop("W_dec")
+        folded |= {"W_dec.0": first, "W_dec.1": torch.cat([0 * second, second])}
+    model.load_state_dict(folded)
+
+    torch.testing.assert_close(model(raw), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_the_input_is_unchanged_and_a_missing_bias_can_be_declared():
     weights = weights_of(s=1)
     del weights["b_dec"]
@@ -78,6 +101,11 @@ def test_half_precision_weights_are_rounded_once():
         pytest.param(weights_of(), FACTORS, {"encoder": "W"}, "Set encoder= to one of.*W_enc", id="no such key"),
         pytest.param(weights_of(), FACTORS, {"decoder": "W_enc"}, "Tied", id="tied"),
         pytest.param(weights_of() | {"W_dec": torch.ones(7, 2, 5).int()}, FACTORS, {}, "floating", id="integers"),
+        pytest.param(weights_of("dl", "ls", "s"), [2.0], {}, "differ in size", id="a transcoder of unequal widths"),
+        pytest.param(weights_of(), FACTORS, {"inputs": [0, 1]}, "both inputs and outputs", id="no outputs"),
+        pytest.param(weights_of(), FACTORS, {"inputs": 2, "outputs": 0}, "from 0 to 1", id="no such input"),
+        pytest.param(weights_of() | {"W_skip": None}, FACTORS, {"inputs": 0, "outputs": 1}, "W_skip", id="a skip"),
+        pytest.param(weights_of() | {"W_dec": [torch.ones(7, 2, 5)] * 2}, FACTORS, {}, "not of one site", id="3 axes"),
         pytest.param(torch.nn.Linear(2, 2), FACTORS, {}, "state dict, not a Linear", id="a module"),
         *[
             pytest.param(weights_of(), factors, {}, "one positive number", id=f"factors {factors}")
@@ -94,7 +122,7 @@ def test_the_documented_lines_fold_a_clients_own_site_and_save_its_info(serve, p
     weights = weights_of("dl", "ld", "d")
     with BufferClient(serve(normalize=[3.0, 0.5]).address, sites=1) as buffer:
         model = torch.nn.ParameterDict(weights)
-        run_code("client.md", "Folding the factors", model=model, buffer=buffer, out=tmp_path)
+        run_code("weights.md", "Folding the factors", model=model, buffer=buffer, out=tmp_path)
     saved = json.loads((tmp_path / "stream.json").read_text())
 
     assert torch.equal(torch.load(tmp_path / "crosscoder.pt")["W_dec"], weights["W_dec"] * 2)

@@ -29,4 +29,6 @@ def test_the_saved_transcoder_predicts_the_models_own_mlp_outputs(
     assert trainer.wait() == 0, trainer.stderr
     transcoder.load_state_dict(torch.load(tmp_path / "out/transcoder.pt"))
     assert (1 - (transcoder(inputs) - outputs).square().mean(0).sum(-1) / outputs.var(0).sum(-1)).min() > 0.5
-    assert len(json.loads(trainer.stdout.partition(":")[2])) == tiny.N_BLOCKS
+    assert len(json.loads(trainer.stdout.splitlines()[0].partition(":")[2])) == tiny.N_BLOCKS
+    report = json.loads((tmp_path / "out/circuit_tracer/export.json").read_text())
+    assert report["k"] == 16 and 14 < report["l0_after"] < 18 and report["explained_variance_after"] > 0.5

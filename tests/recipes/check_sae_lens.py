@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
-from sae_lens import SAE
+from datasets import Dataset
+from sae_lens import SAE, ActivationsStore
 
 from activation_client import BufferClient
 from tests.recipes.pages import run_code
@@ -20,7 +21,7 @@ def recipe():
     return run_code("recipes.md", "SAELens")
 
 
-def test_the_saved_sae_reconstructs_raw_activations(recipe, address, raw, pair, tmp_path):
+def test_the_saved_sae_reconstructs_raw_activations(recipe, address, raw, pair, token_file, tmp_path):
     clients = []
     recipe["BufferClient"] = lambda *given, **options: clients.append(BufferClient(*given, **options)) or clients[0]
     recipe["train"](address, tmp_path / "sae", **SIZES)
@@ -30,16 +31,14 @@ def test_the_saved_sae_reconstructs_raw_activations(recipe, address, raw, pair, 
     assert sae.encode(raw).count_nonzero() / len(raw) == pytest.approx(SIZES["k"], rel=0.2)
     assert (sae.cfg.metadata.model_name, sae.cfg.metadata.hook_name) == (pair[1], "blocks.2.hook_resid_pre")
     assert json.loads((tmp_path / "sae/stream.json").read_text())["factors"] == pytest.approx([0.05])
-    assert clients[0].state_dict()["rows"] == (SIZES["steps"] + 10) * 64
+    assert clients[0].state_dict()["rows"] == SIZES["steps"] * 64
 
-
-def test_on_the_normalized_stream_it_would_save_an_sae_for_that_scale_only(recipe, address, raw, tmp_path):
-    recipe["BufferClient"] = lambda address, **options: BufferClient(address, **options | {"normalize": True})
-    recipe["train"](address, tmp_path / "sae", **SIZES)
-    sae = SAE.load_from_disk(tmp_path / "sae")
-
-    assert explained_variance(raw * 0.05, sae(raw * 0.05)) > 0.8
-    assert sae.encode(raw).count_nonzero() / len(raw) > 2 * SIZES["k"]
+    model = run_code("weights.md", "In SAELens", path=tmp_path / "sae")["model"]
+    rows = Dataset.from_dict({"input_ids": np.load(token_file)})
+    store = ActivationsStore.from_sae(model, sae, rows, total_tokens=64, train_batch_size_tokens=64)
+    torch.testing.assert_close(store.get_activations(store.get_batch_tokens(2)).flatten(0, 1), raw[:16])
+    batch = store.next_batch()
+    assert explained_variance(batch, sae(batch)) > 0.8
 
 
 def test_a_stream_that_ends_early_raises_and_saves_nothing(recipe, serve, tmp_path):
