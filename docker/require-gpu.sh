@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs its arguments only if PyTorch can compute on a GPU. With an old driver, the server would quietly take the CPU.
+# Runs its arguments only if PyTorch can compute on a GPU. In a container with none, the server would take the CPU.
 if ! cause=$(python -c 'import torch; torch.ones(1, device="cuda").add(1).item()' 2>&1); then
     cat >&2 <<MESSAGE
 error: This is the GPU service, and PyTorch cannot use a GPU: $(printf '%s\n' "$cause" | grep 'Error' | tail -n 1)

@@ -55,6 +55,11 @@ def usable_bytes(root: Path = Path("/")) -> int:
     )
 
 
+def limit_bytes(root: Path = Path("/")) -> int:
+    """The most that this process and its neighbours may hold together."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(root))])
+
+
 def free_bytes(root: Path = Path("/")) -> int:
     """What is free on the machine and within every limit."""
     return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _limits(root))])

@@ -57,14 +57,14 @@ def open_live(config: Config, report: Report) -> Served:
 
 
 def open_shard(
-    config: Config, report: Report, shard: int, agree: Agree, is_recorded: bool
+    config: Config, report: Report, shard: int, agree: Agree, is_recorded: bool, on_one_host: bool = False
 ) -> tuple[Served, LiveStream]:
-    """If it `is_recorded`, the recorder is its only trainer."""
+    """If it `is_recorded`, the recorder is its only trainer. `on_one_host` says that all the shards run here."""
     if is_recorded:
         size = ByteSize(min(config.window_bytes or DISK_WINDOW_BYTES, DISK_WINDOW_BYTES))
         config = config.model_copy(update={"min_trainers": 1, "max_passes": 1, "window_bytes": size})
     live = set_up_live(config, report, None, shard, agree, partial(_sharing_needs, config))
-    return _served_live(live, OneShard(live, shard, config.shards), Prompter(live, shard)), live
+    return _served_live(live, OneShard(live, shard, config.shards), Prompter(live, shard), on_one_host), live
 
 
 def open_replay(url: str, config: ReplayConfig, report: Report) -> Served:
@@ -142,11 +142,11 @@ def open_recorder(
     return Recorder(config, remote, destination, writer, needs, shards.epoch_rows, lambda: None, shards)
 
 
-def _served_live(live: LiveStream, stream: Stream, prompter: Prompter) -> Served:
+def _served_live(live: LiveStream, stream: Stream, prompter: Prompter, on_one_host: bool = False) -> Served:
     config, row_bytes = live.config, stream.description.layout.row_bytes
     size = further_pass_bytes(config, row_bytes, live.harvester.plan.device)
     policy = _policy(config, window_bytes(config, row_bytes), 2 * config.capacity)
-    served = _served(config, stream, policy, live.host_needs, size, _MOST_LIVE_PASSES, config.shards)
+    served = _served(config, stream, policy, live.host_needs, size, _MOST_LIVE_PASSES, config.shards, on_one_host)
     return replace(served, prompter=prompter)
 
 
@@ -166,12 +166,14 @@ def _served(
     needs: Needs,
     pass_bytes: int,
     most_passes: int,
-    servers: int = 1,
+    shards: int = 1,
+    on_one_host: bool = False,
 ) -> Served:
     """Completes the memory plan. `needs` lacks the windows, as does `pass_bytes`, which each further pass takes."""
     description = stream.description
     batch_bytes = description.batch_size * description.layout.row_bytes
-    memory = plan_host(needs | sharing_needs(config.planned_passes, policy.window_bytes, batch_bytes), servers)
+    needs = needs | sharing_needs(config.planned_passes, policy.window_bytes, batch_bytes)
+    memory = plan_host(needs, shards, on_one_host)
     limit = pass_limit(config, pass_bytes + with_slack(policy.window_bytes), most_passes, memory.spare)
     return Served(stream, policy, limit, replace(memory, spare=memory.spare - limit.further_bytes(limit.most)))
 

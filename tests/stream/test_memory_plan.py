@@ -1,5 +1,7 @@
 """The memory plan, the limits that it counts, and the passes that come on top of it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from activation_server.buffer.slots import BufferPool
 from activation_server.config.loading import validate
 from activation_server.errors import InputError
 from activation_server.sharing.harvest_loop import pass_limit
-from activation_server.startup import open_live
+from activation_server.startup import open_live, open_shard
 from tests.streams import stream_of
 
 MIB = 1 << 20
@@ -66,6 +68,24 @@ def test_windows_must_fit_beside_the_process_and_are_refused_before_the_weights_
 
     assert activities == ["checking the models"]
     assert served.pass_limit.most == 2 and 0 < served.memory.spare < 200 * MIB
+
+
+def test_shards_on_one_host_must_fit_together(settings, monkeypatch):
+    def memory_of_a_shard(on_one_host):
+        config = validate(settings | {"shards": 2, "window_bytes": "1GiB", "max_passes": 1})
+        return open_shard(config, print, 0, lambda estimate: estimate(), False, on_one_host)[0].memory
+
+    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=1 << 50, available=1 << 50))
+    one = memory_of_a_shard(on_one_host=True).total({})
+
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(3 * one // 2 // MIB))
+    assert memory_of_a_shard(on_one_host=False).spare > 0
+    with pytest.raises(InputError, match=r"each of the 2 shards' equal shares of the host .* Lower window_bytes"):
+        memory_of_a_shard(on_one_host=True)
+
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(3 * one // MIB))
+    memory = memory_of_a_shard(on_one_host=True)
+    assert 0 < 2 * (memory.total({}) + memory.spare) <= 3 * one
 
 
 def test_what_outgrows_its_part_of_the_plan_shares_the_spare_memory():

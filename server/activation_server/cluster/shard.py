@@ -103,7 +103,8 @@ class ServingShard:
             return calibration
 
         own = self._assignment
-        served, self._live = open_shard(own.config, say, own.shard, agree, own.access.is_private)
+        on_one_host = not own.options.ray_address
+        served, self._live = open_shard(own.config, say, own.shard, agree, own.access.is_private, on_one_host)
         self._tell(fingerprint=served.stream.description.fingerprint, activity="harvesting the validation split")
         return served
 

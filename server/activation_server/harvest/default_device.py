@@ -7,10 +7,8 @@ import torch
 
 from activation_server.errors import InputError, one_line
 
-_NVIDIA_FILES = (
-    "/dev/nvidia[0-9]*",
-    "/usr/lib/wsl/lib/libcuda.so*",
-)  # A container has them only if it was given a GPU.
+# A container has these only if it was given a GPU.
+_NVIDIA_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 
 
 def default_device() -> str:

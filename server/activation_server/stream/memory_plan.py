@@ -135,17 +135,21 @@ def check_host(needs: Needs) -> None:
     _check(HOST, needs, host_memory.usable_bytes())
 
 
-def plan_host(needs: Needs, servers_on_host: int = 1) -> host_memory.Budget:
-    """Like `check_host`, for the final plan, which it logs."""
-    usable = host_memory.usable_bytes()
-    line, spare = _check(HOST, needs, usable), (usable - sum(needs.values())) // servers_on_host
+def plan_host(needs: Needs, shards: int = 1, on_one_host: bool = False) -> host_memory.Budget:
+    """Like `check_host`, for the final plan, which it logs. Each of the `shards` has these needs."""
+    usable, total = host_memory.usable_bytes(), sum(needs.values())
+    line, spare = _check(HOST, needs, usable), (usable - total) // shards
+    if on_one_host:  # What is free says too little, because the other shards take their memory as they fill it.
+        share = host_memory.limit_bytes() // shards
+        _check(HOST, needs, share, f"each of the {shards} shards' equal shares of the host")
+        spare = min(spare, share - total)
     log.info("%s. Rings, queries and further passes may take %s more.", line, format_bytes(spare))
     return host_memory.Budget(needs, spare)
 
 
-def _check(device: torch.device, needs: Needs, free: int) -> str:
+def _check(device: torch.device, needs: Needs, free: int, where: str = "") -> str:
     """Returns the plan as a line for the log."""
-    total, where = format_bytes(sum(needs.values())), "the host" if device == HOST else str(device)
+    total, where = format_bytes(sum(needs.values())), where or ("the host" if device == HOST else str(device))
     parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in needs.items() if size)
     if sum(needs.values()) > free:
         raise InputError(
