@@ -64,7 +64,7 @@ def mlp_ends(model):
 def test_padded_and_packed_rows_are_those_of_plain_transformers(served):
     _, model, harvester = served
 
-    assert harvester.plan.placements[0].is_cut
+    assert harvester.plan.placements[0].cut
     assert_each_as_alone(harvester, lambda ids: block_output(model, ids, 2), [random_ids(20, 1, 135), random_ids(30)])
 
 

@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from activation_server.models import huggingface
+from activation_server.models import huggingface, token_batch
 from tests import tiny
 from tests.models.current import CURRENT, current_model
 from tests.models.harvesting import assert_close, harvester_for, random_ids
@@ -114,6 +114,16 @@ def test_a_model_that_cannot_be_compiled_runs_eagerly_and_says_so(pair, monkeypa
     assert caplog.text.count("runs eagerly, which is slower. Compiling needs a C and C++ compiler") == 1
 
 
+def test_compiled_blocks_with_a_wrong_mask_give_way_to_eager_ones(pair, monkeypatch, caplog):
+    torch.compiler.reset()
+    monkeypatch.setattr(huggingface, "_compile", lambda forward: torch.compile(forward, backend="eager", dynamic=False))
+    monkeypatch.setattr(token_batch, "_first_keys", lambda positions, window: (0 * positions).astype("int32"))
+
+    assert_compiled_like_eager(pair[:1], HOOK, [("run_packed", [random_ids(9, 8, 13), random_ids(5)])])
+
+    assert "runs eagerly, which is slower. The cause: its compiled blocks give values that are" in caplog.text
+
+
 def waits_of(harvester):
     with Waits() as waits:
         harvester.run(random_ids(40, 7))
@@ -133,7 +143,7 @@ def test_no_forward_pass_waits_for_the_gpu(name, tmp_path):
 def test_neither_does_one_through_transformerlens(architecture, tmp_path):
     harvester = harvester_for([tiny.save_model(tmp_path, tiny.random_model(architecture))], [HOOK, "hook_embed"])
 
-    assert not harvester.plan.placements[0].is_cut and waits_of(harvester) == []
+    assert not harvester.plan.placements[0].cut and waits_of(harvester) == []
 
 
 def test_the_check_sees_the_waits_of_plain_transformers():

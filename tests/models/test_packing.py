@@ -26,7 +26,7 @@ def test_the_bridge_runs_a_groups_sequences_apart(pair):
     group = random_ids(20, 1, 35)
     bridged = harvester_for(pair[:1], ["blocks.2.ln1.hook_in", "hook_embed"])
 
-    assert not bridged.plan.placements[0].is_cut
+    assert not bridged.plan.placements[0].cut
     assert_close(bridged.run_packed([group])[0, :, 0], torch.cat(hidden_states(pair[0], group, 2)))
 
 

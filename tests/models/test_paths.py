@@ -44,7 +44,7 @@ def test_the_cut_model_gives_transformerlens_values(architecture, tmp_path):
 
     sites = harvester.sites([ids, short])
 
-    assert harvester.plan.placements[0].is_cut
+    assert harvester.plan.placements[0].cut
     cache = bridge_cache(model, ids)
     for hook, site in zip(hooks, sites, strict=True):
         assert_close(site[0], cache[hook][0].flatten(1), hook)
@@ -56,7 +56,7 @@ def test_a_block_that_adds_and_scales_more_gives_transformerlens_values(name, tm
     model, (ids,) = current_model(name), random_ids(20)
     harvester = harvester_for([tiny.save_model(tmp_path, model)], hooks)
 
-    assert harvester.plan.placements[0].is_cut
+    assert harvester.plan.placements[0].cut
     cache = bridge_cache(model, ids, reads_mlp_in=False)
     for hook, site in zip(hooks, harvester.sites([ids]), strict=True):
         assert_close(site[0], cache[hook][0], hook)
@@ -136,7 +136,7 @@ def test_any_other_hook_takes_the_bridge_and_reads_pad_ids_as_tokens(architectur
     model.get_submodule(module).register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     hidden_states(model, ids, 0)
 
-    assert not harvester.plan.placements[0].is_cut
+    assert not harvester.plan.placements[0].cut
     assert harvester.plan.layout.widths == (width, 64 if architecture == "llama" else 32, 32)
     assert_close(harvester.sites(ids)[0], inputs[0])
 

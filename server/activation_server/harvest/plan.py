@@ -34,10 +34,6 @@ class Placement:
         """Where the ids go."""
         return self.devices[0]
 
-    @property
-    def is_cut(self) -> bool:
-        return self.cut is not None
-
 
 @dataclass(frozen=True)
 class HarvestPlan:

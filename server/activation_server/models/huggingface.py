@@ -22,7 +22,7 @@ from activation_server.models.attention_choice import (
     why_not_packed,
 )
 from activation_server.models.checkpoints import Checkpoint
-from activation_server.models.comparison import Forward, Reference, check_causal, check_sums
+from activation_server.models.comparison import Forward, Reference, check_causal, check_sums, difference
 from activation_server.models.cpu_matmul import fast_matmul, prefer_onednn
 from activation_server.models.cut import Cut
 from activation_server.models.quantization import stays_quantized
@@ -33,6 +33,7 @@ from activation_server.models.weights import is_under, load_model, replaced
 log = logging.getLogger(__name__)
 
 _MOST_VARIANTS = 64  # A block compiles once for each adapter, device, kind of attention and set of hooks inside it.
+_COMPILED_TOLERANCE = 0.1  # It is for a wrong mask or kernel, and leaves room for rounding in 16 bits.
 
 
 class _ReachedHead(Exception):
@@ -105,6 +106,8 @@ class CutModel:
         hooks, variant = [hook.name for hook in checkpoint.hooks], (checkpoint.identity, batch.is_packed)
         try:
             found = self._read(hooks, batch)
+            if self.is_compiled and variant not in self._has_run:
+                self._compare_with_eager(hooks, batch, found)
         except Exception as error:
             if not self.is_compiled or variant in self._has_run or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -211,6 +214,15 @@ class CutModel:
         if self.is_compiled:
             torch._dynamo.config.recompile_limit = _MOST_VARIANTS  # Each thread has its own.
         return self._taps.read(self._model, hooks, **self._inputs(batch))
+
+    def _compare_with_eager(self, hooks: list[str], batch: TokenBatch, found: list[torch.Tensor]) -> None:
+        """The checks at the start ran eagerly, so compiled values must match those, in the batch's fullest row."""
+        tokens, row = max((sum(lengths), row) for row, lengths in enumerate(batch.lengths))
+        alone = TokenBatch(batch.ids[row : row + 1], [batch.lengths[row]], batch.is_packed, batch.upload)
+        with self.uncompiled():
+            expected = [site[0, :tokens] for site in self._read(hooks, alone)]
+        if (error := difference([site[row, :tokens] for site in found], expected)) > _COMPILED_TOLERANCE:
+            raise ArithmeticError(f"its compiled blocks give values that are {error:.0%} off")
 
     def _until_head(self, hook: str, batch: TokenBatch, change: Change | None) -> torch.Tensor:
         def stop(module: Any, inputs: tuple[torch.Tensor]) -> None:
