@@ -1,13 +1,18 @@
-"""Tables that were joined from several, in which each row has its data in a column of its own."""
+"""Records whose data is in another column than their neighbours', or in several."""
 
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
+from activation_server.errors import InputError
 from activation_server.sources.conversations import read_conversation
 from activation_server.sources.documents import START
+from activation_server.sources.records import read_by_shape
 from tests.sources.helpers import source_of
+
+ASKED = {"role": "user", "content": "Q"}
+GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
 
 
 def read_table(path, **columns):
@@ -48,3 +53,35 @@ def test_a_system_column_may_be_a_list_of_parts():
     found = read_conversation([turn], {"system": [{"type": "text", "text": "Be brief."}]})
 
     assert found.messages == [{"role": "system", "content": "Be brief."}, turn]
+
+
+def test_token_ids_in_a_renamed_column_are_a_fault_and_a_row_of_nulls_is_empty(tmp_path):
+    [renamed, _] = read_table(tmp_path / "a.parquet", input_ids=[[5, 6], None], ids=[None, [5, 6]])
+    nulls = read_by_shape({"text": None, "messages": None}, None, "")
+
+    assert "['ids'], but nothing in 'input_ids'" in renamed.fault
+    assert (nulls.value, nulls.fault) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+        {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
+        {"instruction": "Q", "chosen_response": "good", "rejected_response": "bad"},
+    ],
+)
+def test_a_preference_pair_beside_a_prompt_gives_the_chosen_reply(record):
+    assert read_by_shape(record, None, "").value == [ASKED, GOOD]
+
+
+@pytest.mark.parametrize(
+    ("messages", "column", "cell"),
+    [([ASKED], "chosen_response", "good"), ([GOOD], "prompt", "Q"), ([ASKED, GOOD], "history", [["a", "b"]])],
+)
+def test_turns_beside_a_conversation_are_not_left_out_unless_column_is_set(messages, column, cell):
+    record = {"messages": messages, column: cell}
+
+    with pytest.raises(InputError, match=f"turns in column '{column}'"):
+        read_by_shape(record, None, "")
+    assert read_by_shape(record, "messages", "").value == messages

@@ -92,6 +92,17 @@ def test_another_tokenizers_ids_are_refused_unless_the_tokenizer_is_named(tmp_pa
     assert corpus_of({"path": path, "tokenizer": model}, models=[model], seq_len=64).train.count(5) == 5
 
 
+@pytest.mark.parametrize(("name", "keys"), [("b.npy", {}), ("val.npy", {"validation_split": "val"})])
+def test_foreign_ids_are_found_in_a_later_file_and_in_a_validation_split(tmp_path, corpus_of, models, name, keys):
+    model, tokenizer = models["bytes"]
+    (folder := tmp_path / "ids").mkdir()
+    write_npy(folder / "a.npy", cut(tokenizer, [TEXT[:40_000]], 64)[:128])
+    write_npy(folder / name, cut(models["other"][1], [TEXT[:20_000]], 64))
+
+    with pytest.raises(InputError, match="another tokenizer's ids"):
+        corpus_of({"path": str(folder), **keys}, models=[model], seq_len=64, validation_rows=100)
+
+
 @pytest.mark.parametrize("style", ["bytes", "sentencepiece", "no decoder"])
 @pytest.mark.parametrize(
     ("texts", "length", "padding"),

@@ -15,7 +15,7 @@ _TOOLS_COLUMNS = ("tools", "functions")
 _ARGUMENT_COLUMNS = ("chat_template_kwargs", "template_args")
 _QUESTION_COLUMNS = ("instruction", "prompt", "question", "query", "input", "human", "user")
 _CONTEXT_COLUMNS = ("input", "context")
-_REPLY_COLUMNS = ("output", "completion", "response", "assistant")
+_REPLY_COLUMNS = ("output", "completion", "response", "chosen_response", "assistant")
 _ANSWER_COLUMNS = (*_REPLY_COLUMNS, "answer")
 CONVERSATION_COLUMNS = ("messages", "conversation", "conversations")
 _SETTING_COLUMNS = {*_SYSTEM_COLUMNS, *_TOOLS_COLUMNS, *_ARGUMENT_COLUMNS, "documents"}
@@ -82,7 +82,7 @@ def read_conversation(
     if (ended := _with_chosen(messages, sides.get("chosen"), may_replace=is_guessed)) != messages:
         messages, is_new = ended, True
     if is_guessed:
-        _check_none_left_out(messages, sides, where)
+        _check_none_left_out(messages, sides, is_reply, where)
     system = first_of(sides, _SYSTEM_COLUMNS)
     if system and str(system).strip() and messages[0].get("role") != "system":  # It is text, or a list of parts.
         messages = [*read_turn({"role": "system", "content": system})[0], *messages]
@@ -173,14 +173,19 @@ def _with_chosen(messages: list[Message], chosen: object, may_replace: bool) -> 
     return [*messages[:lacks_system], *reply]
 
 
-def _check_none_left_out(messages: list[Message], sides: Mapping[str, Any], where: str) -> None:
+def _check_none_left_out(messages: list[Message], sides: Mapping[str, Any], is_reply: bool, where: str) -> None:
+    roles = [message.get("role") for message in messages]
     for name, value in sides.items():
-        if name == "rejected" and "chosen" in sides:
+        if name == "rejected" and (is_reply or "chosen" in sides):
             continue
         turns = _turns(value) or []
         has_others = bool(turns) and all(map(is_turn, turns))
-        has_others = has_others and any(each not in _said(messages) for each in _said(_messages(turns)[0]))
-        if has_others or (name in _REPLY_COLUMNS and messages[-1].get("role") == "user"):
+        if (
+            (has_others and any(each not in _said(messages) for each in _said(_messages(turns)[0])))
+            or (name in _REPLY_COLUMNS and roles[-1] == "user")
+            or (name in _QUESTION_COLUMNS and roles == ["assistant"])
+            or (name == "history" and isinstance(value, list) and isinstance(value[0], list) and not is_reply)
+        ):
             raise InputError(
                 f"{where} has turns in column {name[:60]!r} that are not in its conversation, so they would be left "
                 "out. Set column to the one that you mean, or join them in one list."

@@ -93,12 +93,15 @@ def open_corpus(config: Config, vocabulary: Vocabulary, shard: int = 0) -> Corpu
     make_sequencer = AlignedSequencer if vocabulary.others else Sequencer
     sequencers = [make_sequencer(config, vocabulary, source, index) for index, source in enumerate(config.data)]
     surveys = [survey(config, vocabulary, *pair) for pair in zip(sequencers, training, strict=True)]
-    for source, documents, found in zip(config.data, training, surveys, strict=True):
+    for source, found in zip(config.data, surveys, strict=True):
         if vocabulary.others and "tokens" in found.kinds:
             raise token_ids_refused(source.label)
         check_keys(source, found, vocabulary)
-        if not source.tokenizer and not documents.tokenizer:  # A named one was compared whole.
-            check_ids(source, found, config.models[config.tokenizer_model or 0].name)
+    for index, documents in (*enumerate(training), *own_splits.items()):
+        if not config.data[index].tokenizer and not documents.tokenizer:  # A named one was compared whole.
+            is_training = documents is training[index]
+            found = surveys[index] if is_training else survey(config, vocabulary, sequencers[index], documents)
+            check_ids(config.data[index], found, config.models[config.tokenizer_model or 0].name)
     packing = any(map(needs_packing, config.data, surveys)) if config.packing is None else config.packing
     fingerprint = _fingerprint(config, vocabulary, training, own_splits, surveys)
     stamps = [documents.identity.stamps for documents in (*training, *own_splits.values())]

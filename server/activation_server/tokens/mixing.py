@@ -1,6 +1,5 @@
 """Draws sequences from each source in turn. Its whole state is a small JSON value."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,9 +13,7 @@ from activation_server.sources.documents import START, Bookmark, Document, Docum
 from activation_server.tokens.sequencer import Segment, Sequencer
 from activation_server.tokens.sequences import TokenSequence
 from activation_server.tokens.skips import check_skipped
-from activation_server.tokens.tally import LARGE_SHARE, REMEDIES, Tally
-
-logger = logging.getLogger(__name__)
+from activation_server.tokens.tally import Tally
 
 # A bundle is the documents that are tokenized in one call, and whose sequences are shuffled together.
 # Changing either bound changes the order.
@@ -83,7 +80,6 @@ class SourceReader:
         self._documents, self._turn, self._sequencer = documents, turn, sequencer
         self._seed, self._held_out = seed, held_out
         self._total_bytes = documents.total_bytes()
-        self._unreported = ["documents_shortened_by_template"]
         self._mark, self._taken, self._totals = _Mark(), 0, _Totals()
         self._segments = self._read(resumed=False)
 
@@ -137,7 +133,6 @@ class SourceReader:
                 segments, size, following = self._divide_bundle(documents, is_counted=resumed)
                 resumed = False
                 self._check_skipped()
-                self._report_shares()
                 order = permutation(derive_key(key, "bundle", self._mark.bundle), len(segments))
                 for place in order[self._taken :].tolist():
                     self._taken += 1
@@ -157,15 +152,6 @@ class SourceReader:
         example = totals.first_skip = self._sequencer.first_rejection or totals.first_skip
         if not self._mark.lap:  # Later laps are no new sample.
             check_skipped(self.source, self.counts, totals.documents + totals.waiting, totals.cluster, example)
-
-    def _report_shares(self) -> None:
-        tally = self.tally()
-        for cause in [cause for cause in self._unreported if (tally.share(cause) or 0) >= LARGE_SHARE]:
-            self._unreported.remove(cause)
-            logger.warning(
-                "%s: %s is %.0f%% of the %d documents read so far. %s",
-                *(self.source.label, cause, 100 * (tally.share(cause) or 0), tally.documents, REMEDIES[cause]),
-            )
 
     def _divide_bundle(
         self, documents: Iterator[tuple[Document, Bookmark]], is_counted: bool

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from activation_server.config import Config, Source
 from activation_server.errors import InputError
@@ -21,6 +21,7 @@ from activation_server.tokens.vocabulary import Vocabulary
 HEAD_DOCUMENTS = 128
 HEAD_BYTES = 1 << 20
 _HEAD_RECORDS = 4096  # Empty ones included.
+_PLACES = 8
 
 READING_VERSION = 3
 """Of the way in which records become conversations. `_oldest_reading` says what it changed."""
@@ -42,7 +43,7 @@ class Survey:
 def survey(config: Config, vocabulary: Vocabulary, sequencer: Sequencer, documents: Documents) -> Survey:
     """The survey of streamed files is kept in `state_dir`, so that a restart need not read them."""
     if isinstance(documents, IndexedDocuments):
-        return _survey(config, vocabulary, sequencer, (documents.row(index) for index in range(documents.size)))[0]
+        return _survey_table(config, vocabulary, sequencer, documents)
     keys = sequencer.source.model_dump(include={"column", "separator", "sample_by", "quoting", "truncate", "roles"})
     keys |= config.model_dump(include={"seq_len", "validation_rows"})
     subject = [READING_VERSION, documents.identity, keys, vocabulary.fingerprint(), vocabulary.chat_digest]
@@ -90,6 +91,18 @@ def check_keys(source: Source, found: Survey, vocabulary: Vocabulary) -> None:
             f"{source.label} does not begin with conversations, so no token has one of the roles {source.roles}. "
             "Leave roles out, or set column to the conversations."
         )
+
+
+def _survey_table(config: Config, vocabulary: Vocabulary, sequencer: Sequencer, table: IndexedDocuments) -> Survey:
+    """Foreign ids are looked for at several places, since the table's files may have had different tokenizers."""
+
+    def survey_from(start: int) -> Survey:
+        return _survey(config, vocabulary, sequencer, (table.row(index) for index in range(start, table.size)))[0]
+
+    found, step = survey_from(0), max(HEAD_DOCUMENTS, table.size // _PLACES)
+    if "tokens" in found.kinds and any(survey_from(start).has_foreign_ids for start in range(step, table.size, step)):
+        return replace(found, has_foreign_ids=True)
+    return found
 
 
 def _survey(
