@@ -1,7 +1,9 @@
 """Makes sequences for models that have different tokenizers: each reads its own ids for the same text."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,12 +17,21 @@ from activation_server.tokens.sequencer import NO_IDS, Segment, Sequencer
 from activation_server.tokens.sequences import Tokenization, TokenSequence, from_matrix, to_matrix
 from activation_server.tokens.vocabulary import Vocabulary
 
+_PARTS_OF_A_BUNDLE = 4
+
 Aligned = list[Tokenization]
 """One text as each model reads it. `keep` marks the tokens that end at a shared place."""
 
 
 def align_texts(vocabulary: Vocabulary, texts: list[str]) -> list[Aligned]:
-    """With no special tokens added."""
+    """With no special tokens added. One part of the texts is aligned while the next is being tokenized."""
+    size = 1 + len(texts) // _PARTS_OF_A_BUNDLE
+    parts = (texts[first : first + size] for first in range(0, len(texts), size))
+    with ThreadPoolExecutor(2, "aligner") as pool:
+        return [aligned for part in pool.map(partial(_align_texts, vocabulary), parts) for aligned in part]
+
+
+def _align_texts(vocabulary: Vocabulary, texts: list[str]) -> list[Aligned]:
     by_model = [
         [
             (ids, finished_places(text, offsets, own.normalizes))

@@ -44,7 +44,7 @@ def shared_masks(places: Sequence[np.ndarray]) -> list[np.ndarray]:
     for row, own in zip(tokens, places, strict=True):
         row[own] = np.arange(len(own))
     tokens[:, NO_PLACE] = -1
-    tokens = tokens[:, tokens.min(axis=0) >= 0]
+    tokens = tokens.compress(tokens.min(axis=0) >= 0, axis=1)
     is_in_order = (tokens == np.minimum.accumulate(tokens[:, ::-1], axis=1)[:, ::-1]).all(axis=0)
     masks = [np.zeros(len(own), bool) for own in places]
     for mask, own in zip(masks, tokens, strict=True):
@@ -76,7 +76,7 @@ def stretches(
     It yields each stretch as a slice for each model, and whether it fits. A model has room for `first_rooms` tokens in
     the first stretch and `rooms` in the others. One that does not fit runs to the next shared place, or to the end.
     """
-    cuts = np.array([[0, *(keep.nonzero()[0] + 1).tolist(), len(keep)] for _, keep in tokenizations])
+    cuts = np.array([np.concatenate([[0], keep.nonzero()[0] + 1, [len(keep)]]) for _, keep in tokenizations])
     if (cuts[:, -1] == cuts[:, -2]).all():
         cuts = cuts[:, :-1]
     start = 0
