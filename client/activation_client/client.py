@@ -339,8 +339,8 @@ class BufferClient:
     def _sibling(self) -> "BufferClient":
         """Another client of the same stream, sites and scale, at the first row and on the CPU. It holds nobody back."""
         sites, address = self._view.sites or None, self._endpoint.address
-        options = self._connection | {"device": "cpu", "world_size": 1, "on_gap": "skip", "timeout": self._timeout}
-        sibling = BufferClient(address, sites=sites, normalize=self.normalize, **options)
+        options: dict[str, Any] = {"device": "cpu", "world_size": 1, "on_gap": "skip", "timeout": self._timeout}
+        sibling = BufferClient(address, sites=sites, normalize=self.normalize, **options, **self._connection)
         sibling._restart_at(State("train", identity=self._state.identity))
         return sibling
 

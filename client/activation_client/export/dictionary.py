@@ -94,8 +94,9 @@ def read_layers(weights: Mapping[str, Any], widths: Sequence[tuple[int, int]]) -
                     f"input site is {inputs} wide, its output site {outputs}, and b_enc has {latents} latents. "
                     "Check the sites, and whether the weights are transposed."
                 )
-        threshold = thresholds and _threshold(thresholds[number], latents)
-        layers.append(Layer(*(parts[key][number] for key in shapes), threshold))
+        threshold = _threshold(thresholds[number], latents) if thresholds else None
+        W_enc, b_enc, W_dec, b_dec = (parts[key][number] for key in shapes)
+        layers.append(Layer(W_enc, b_enc, W_dec, b_dec, threshold))
         earlier_latents += latents
     return layers
 

@@ -150,7 +150,7 @@ class Queries:
         self, prompts: list[pb.Prompt], normalize: bool
     ) -> Iterator[tuple[Answer, torch.Tensor, RowLayout]]:
         """Each prompt's answer, and its `[positions, width]` in the view's sites, dtype and device."""
-        view, done, warned = self._view, 0, set()
+        view, done, warned = self._view, 0, set[str]()
         while done < len(prompts):
             request = pb.GetActivationsRequest(expected=self.expected)
             add_prompts(request, prompts, done, _PROMPTS_AT_ONCE)

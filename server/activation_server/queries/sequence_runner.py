@@ -58,7 +58,7 @@ class SequenceRunner:
 
     def evaluate(
         self,
-        wanted: Sequence[int] | Sequence[TokenSequence],
+        wanted: Sequence[int | TokenSequence],
         sites: list[int],
         with_mean: bool,
         upload: bytearray,
