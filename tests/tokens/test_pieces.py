@@ -2,10 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from activation_server.tokens.pieces import cut_at
 from tests.tiny import BOS
 from tests.tokens.helpers import ids_of, save_weightless
 
@@ -53,6 +55,10 @@ def test_pieces_join_to_the_text(kind, vocabulary_of, tmp_path):
             assert "".join(vocabulary.pieces(part)) == tokenizer.decode(part)
         for piece, alone in zip(pieces, map(tokenizer.decode, ids), strict=True):
             assert piece == alone or "\ufffd" in alone or kind != "bytes"
+
+
+def test_an_accent_that_a_normalizer_has_merged_stays_with_its_letter():
+    assert cut_at("e\u0301 b", np.array([[0, 1], [3, 4]])) == ["e\u0301", " b"]
 
 
 def test_a_character_of_several_tokens_is_in_the_last(base, vocabulary_of):

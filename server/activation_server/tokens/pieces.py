@@ -1,6 +1,7 @@
 """Cuts a text into a piece for each of its tokens, so that the pieces join to the text."""
 
 import itertools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -27,7 +28,11 @@ def cut_at(text: str, offsets: np.ndarray) -> list[str]:
     """The pieces, from offsets that may overlap and have gaps. A character goes to the last token that has it."""
     if not len(offsets):
         return []
-    ends = np.maximum.accumulate(np.minimum(offsets[:-1, 1], offsets[1:, 0]))
+    # Of a gap, the spaces open the next token. What comes before them, such as an accent, was merged into this one.
+    gaps = zip(offsets[:-1, 1], offsets[1:, 0], strict=True)
+    ends = itertools.accumulate(
+        (min(end + len(re.split(r"\s", text[end:start])[0]), start) for end, start in gaps), max
+    )
     return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
 
 
