@@ -217,7 +217,7 @@ class StreamConfig(Table):
     buffer_device: Name | None = None
     """Where the shuffle buffer lives; 'cpu' is host memory. By default, with the first model."""
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
-    """The precision of the forward pass. The wire always carries bfloat16."""
+    """The precision of the forward pass. If unset, float32 is used where bfloat16 would be over 10% off."""
     compile: bool | None = None
     """Compile the models' blocks. By default, only on a GPU."""
     evaluation: bool = False
@@ -272,6 +272,11 @@ class StreamConfig(Table):
         """Empty if the choice is left to the server."""
         device = model.device or self.device or []
         return [device] if isinstance(device, str) else device
+
+    @property
+    def may_widen(self) -> bool:
+        """Whether `dtype` is unset, and so may become float32."""
+        return "dtype" not in self.model_fields_set
 
     @property
     def capacity(self) -> int:

@@ -47,6 +47,11 @@ class Harvester:
         # A GPU and compiled blocks get one shape always, so that nothing compiles twice.
         self._has_one_shape = not on_cpu or any(model.is_compiled for model in self._models.values())
 
+    @property
+    def rounding_error(self) -> float:
+        """How far the default `dtype` moves the worst model's values from float32's. It is 0 if the key is set."""
+        return max((model.rounding_error for model in self._models.values() if isinstance(model, CutModel)), default=0)
+
     def run_groups(self, groups: list[list[TokenSequence]], is_packed: bool) -> torch.Tensor:
         """Like `run_packed`, or like `run` for groups of one.
 

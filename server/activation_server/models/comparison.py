@@ -22,6 +22,7 @@ ROUGH_TOLERANCE = 0.02
 """For modules that round their inputs to their weights' type, and for experts, whose batches change their rounding."""
 
 _SHARED = 2
+_ROUNDED_TOKENS = 128  # Rounding in attention grows with the position.
 _TOLERANCE = 1e-3
 _NEED_ONE_TYPE = {
     *(F.linear, F.layer_norm, F.conv1d, F.rms_norm),
@@ -47,6 +48,12 @@ class Reference:
     def run(self, batch: TokenBatch) -> list[torch.Tensor]:
         with _in_float32(self.model) if self._widens else contextlib.nullcontext():
             return self.forward(batch)
+
+    def rounding_error(self, seq_len: int) -> float:
+        """How far the model's own type moves its values from float32's. The ids are fixed, so every shard agrees."""
+        spread = 7919 * np.arange(min(seq_len, _ROUNDED_TOKENS))
+        batch = TokenBatch(3 + spread[None] % (self.model.get_input_embeddings().weight.shape[0] // 2))
+        return difference(self.forward(batch), self.run(batch)) if self._widens else 0.0
 
 
 def check_causal(label: str, sites: list[torch.Tensor]) -> None:

@@ -175,6 +175,7 @@ class CutModel:
         check_causal(self._label, reference.values)
         choice = choose_attention(reference, self._use, config.seq_len)
         self._why_not_packed = why_not_packed(reference, self._use, choice, self._blocks, config.seq_len)
+        self.rounding_error = reference.rounding_error(config.seq_len) if config.may_widen else 0.0
 
     def _obstacle_to_compiling(self, config: Config, devices: list[torch.device]) -> str:
         if config.compile is False:

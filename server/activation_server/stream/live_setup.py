@@ -1,5 +1,6 @@
 """Builds the live stream from a config: every check that needs no weights first, then the weights and factors."""
 
+import gc
 import logging
 from collections.abc import Callable
 
@@ -42,6 +43,7 @@ from activation_server.tokens.vocabulary import Vocabulary, load_vocabulary
 log = logging.getLogger(__name__)
 
 _SAMPLED_SEQUENCES = 64
+_MOST_ROUNDING = 0.1  # Of a row's norm. In bfloat16, GPT-2 and SmolLM2 are about 1% off, and Pythia-70M up to 30%.
 
 Agree = Callable[[Callable[[], Calibration]], Calibration]
 """`agree(estimate)` returns the calibration to apply. Shard 0 calls `estimate()`, and the others wait for it."""
@@ -93,6 +95,17 @@ def set_up_live(
 
     report("loading the weights")
     harvester = Harvester(config, plan)
+    if (error := harvester.rounding_error) > _MOST_ROUNDING:
+        log.warning(
+            "In bfloat16, the activations would be %.0f%% off, so the models are loaded again in float32. "
+            'To save this step, set dtype = "float32". To accept the error, set dtype = "bfloat16".',
+            100 * error,
+        )
+        corpus.close()
+        del harvester
+        gc.collect()  # A model's hooks refer to the model.
+        torch.cuda.empty_cache()
+        return set_up_live(config.model_copy(update={"dtype": "float32"}), report, buffers, shard, agree, later_needs)
     pool = BufferPool(buffers, geometry.slots, plan.layout.width, buffer_device)
     calibration = agree(lambda: load_or_estimate(saved, lambda: calibrate(config, harvester, corpus.train, report)))
     factors = calibration.factors(config.normalize, plan.site_name)
