@@ -93,9 +93,9 @@ def test_rows_and_evaluations_are_the_whole_models_own(settings, models, pair, d
 
     with models[0].model.layers[2].register_forward_pre_hook(zero_all_but_the_first):
         ablated = losses()
-    [[found]] = SequenceRunner(stream, 0).evaluate([5], [0], False, upload, lambda job: job())
+    [scores] = SequenceRunner(stream, 0).evaluate([5], [0], False, upload, lambda job: job())
 
-    np.testing.assert_allclose(found, torch.stack([losses(), losses(), ablated, torch.zeros(7)]), atol=5e-3)
+    np.testing.assert_allclose(scores.losses[0], torch.stack([losses(), losses(), ablated, torch.zeros(7)]), atol=5e-3)
     assert_rows_are_the_models_own(stream, read_rows(stream), models[:1])
 
 

@@ -44,7 +44,7 @@ def serve_once_a_file_exists(arguments):
 
     gate, *argv = arguments
     set_up_live = startup.set_up_live
-    startup.set_up_live = lambda *given: eventually(Path(gate).exists) and set_up_live(*given)
+    startup.set_up_live = lambda *given, **keys: eventually(Path(gate).exists) and set_up_live(*given, **keys)
     main(argv)
 
 

@@ -28,6 +28,7 @@ def serve_slowly(arguments):
 
     queries.Answerer._run, queries.PROMPT_ANSWER_BYTES = slowly, 500 * 4 * 32
     sequence_runner._SCORED_TOKENS_AT_ONCE = 1
+    queries.HEARTBEAT_SECONDS = 0.1  # So that even a short evaluation hears why it waits.
     main(arguments)
 
 
@@ -80,9 +81,9 @@ def test_evaluations_take_turns_say_so_and_end_with_their_client(server, connect
     running = background(evaluate_many, large)
     eventually(lambda: "of 600 sequences are evaluated" in caplog.text)
 
-    assert connect(server.address, name="small").evaluate(torch.zeros_like, 6, split="train", batch_size=6).positions
+    assert connect(server.address, name="small").evaluate(torch.zeros_like, 12, split="train", batch_size=12).positions
     assert (
-        not running.done() and "of 6 sequences are evaluated, in turns with the evaluations of 'large'" in caplog.text
+        not running.done() and "of 12 sequences are evaluated, in turns with the evaluations of 'large'" in caplog.text
     )
     large.close()
     with pytest.raises(ActivationError, match="closed"):
