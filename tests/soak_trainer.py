@@ -137,4 +137,5 @@ class Trainer:
             return attach(offer, host)
 
         carriers.attach_direct, carriers.STALL_SECONDS = attach_through_the_proxy, 2 * STALL_TIMEOUT
-        call._MOST_FAILED_SOCKETS = math.inf  # Or after two faults in a row there would be no socket left to hit.
+        # Or two faults in a row, or a pause while it connects, would leave it on gRPC with no socket to hit.
+        call._MOST_FAILED_SOCKETS, carriers.CONNECT_SECONDS = math.inf, 60
