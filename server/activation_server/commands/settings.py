@@ -45,7 +45,7 @@ def add_key_arguments(parser: argparse.ArgumentParser, title: str, keys: Iterabl
         elif get_origin(field.annotation) is list or key == "normalize":
             options["nargs"] = "+"
         default = f" Default: {field.default}." if isinstance(field.default, str | int | float) else ""
-        group.add_argument(flag(key), help=f"{field.description}{default}", **options)
+        group.add_argument(flag(key), help=f"{field.description}{default}".replace("%", "%%"), **options)
 
 
 def given_keys(arguments: argparse.Namespace) -> dict[str, Any]:
