@@ -88,6 +88,7 @@ class BufferClient:
             raise RequestError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        self._address = address  # One from `activation_server.start` keeps its server alive as long as this client.
         self._endpoint = Endpoint(address, token, tls)
         self._connection: dict[str, Any] = {
             "token": token,

@@ -117,7 +117,7 @@ class Endpoint:
     ) -> None:
         if not isinstance(address, str) or not address or address.startswith(("http://", "https://", "grpc://")):
             raise RequestError(f"The address must be a string, HOST:PORT, not {address!r}.")
-        self.address = address  # Not a copy: one from `activation_server.start` keeps its server alive.
+        self.address = str(address)  # A plain copy, because an error's traceback may keep this object for long.
         self.has_answered = False
         self._wording = wording or Wording()
         token = read_token(token)
