@@ -29,8 +29,9 @@ def write_inputs(folder: Path) -> list[object]:
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.AutoConfig.for_model("llama", vocab_size=100, **sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{id}": id for id in range(100)}, "w0"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w1").save_pretrained(folder / "model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{id:02}": id for id in range(100)}, "w00"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()  # Or the ids could not be its own.
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w01").save_pretrained(folder / "model")
     np.save(folder / "tokens.npy", np.random.default_rng(0).integers(2, 100, (1000, 32)))
     return [
         *("--models", folder / "model", "--hook-point", "blocks.1.hook_resid_pre", "--data", folder / "tokens.npy"),
