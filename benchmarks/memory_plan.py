@@ -108,8 +108,8 @@ def run(rounds: int) -> list[str]:
             lines.append(measure("live", 1700, server, lambda address: train(address, 12, 22)))
             with limited(1000, "relay", server.address, "--window-bytes", "64MiB") as relay:
                 lines.append(measure("a relay", 1000, relay, lambda address: train(address, 12, 22)))
-        with limited(2000, "serve", config, "--evaluation", "--max-passes", 2) as server:
-            lines.append(measure("live, uploads of 250 MiB", 2000, server, train_and_evaluate))
+        with limited(2400, "serve", config, "--evaluation", "--max-passes", 2) as server:
+            lines.append(measure("live, uploads of 250 MiB", 2400, server, train_and_evaluate))
         write_recording(recording)
         with limited(2600, "serve", "--replay", recording) as server:
             lines.append(measure("a replay", 2600, server, lambda address: train(address, 12, 18)))
