@@ -54,7 +54,7 @@ check-proto: .venv-protoc/installed  ## Fail if that code is out of date
 check-wheel: .venv/installed-test  ## Try the wheel without extras, on the oldest libraries that it declares
 	$(BIN)/python -m pytest tests/packaging/check_wheel.py $(ARGS)
 
-check-release: .venv/installed-test  ## Try the released client on today's server, and the other way round
+check-release: .venv/installed-test  ## Check that the last release and today's code tell each other to upgrade
 	$(BIN)/python -m pytest -ra tests/golden/check_release.py $(ARGS)
 
 check-image: .venv/installed-test  ## Build the image and serve from it: with Docker, or with buildah on BASE=IMAGE

@@ -74,7 +74,8 @@ def front_cost(folder: str, rounds: int) -> list[str]:
         delivered[trainers].append(sum(sizes) / (time.monotonic() - began) / 1e6)
         return front.cpu_percent()
 
-    with running("activation_server", *server_arguments(folder, "blocks.0.hook_resid_pre"), *_TWO_SHARDS) as server:
+    arguments = [*server_arguments(folder), "--hook-point", "blocks.0.hook_resid_pre", *_TWO_SHARDS]
+    with running("activation_server", *arguments) as server:
         loads = {f"front's CPU, trainers: {n}": functools.partial(percent_of_a_core, server, n) for n in delivered}
         costs = take_turns(loads, rounds)
     idle, _, busiest = costs.values()
