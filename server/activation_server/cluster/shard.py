@@ -124,7 +124,7 @@ class ServingShard:
     async def answer(self, query: Query) -> Responses:
         """Yields an error instead of raising it, because Ray would put a traceback in its message."""
         try:
-            async with contextlib.aclosing(self._service.answer(query)) as responses:
+            async with contextlib.aclosing(self._service.answer_within_memory(query)) as responses:
                 async for response in responses:
                     yield response
         except (InputError, PositionError, Refusal) as error:

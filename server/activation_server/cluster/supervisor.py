@@ -107,7 +107,7 @@ class Supervisor:
             return pb.GetStatusResponse(state="not answering")
 
     async def answer(self, shard: int, query: Query) -> Responses:
-        """The shard's own `Service.answer`."""
+        """The shard's own `Service.answer_within_memory`."""
         import ray
 
         responses = self.members[shard].actor.answer.remote(query)

@@ -45,7 +45,7 @@ class Service(ABC):
         self._failure: str | None = None
         self._calls: set[asyncio.Task[Any]] = set()
         self.memory = Budget()
-        self._queries: dict[object, int] = {}
+        self._queries: dict[Query, int] = {}
         """The bytes that each query may hold."""
         self._streams: dict[object, asyncio.Task[Any]] = {}
         """The calls that count towards `MAX_TRAINERS`, by `client_id` or else by themselves."""
@@ -75,6 +75,19 @@ class Service(ABC):
     def answer_bytes(self, query: Query) -> int:
         """The most host memory that answering takes, if that may be much."""
         return 0
+
+    async def answer_within_memory(self, query: Query) -> Responses:
+        """`answer`, if there is room for the query's upload and its answer. Otherwise it says to ask again."""
+        try:
+            size = _upload_bytes(query) + self.answer_bytes(query)
+            if size and (waiting := self._reserve(query, size)):
+                yield query.response(waiting=waiting)
+                return
+            async with contextlib.aclosing(self.answer(query)) as responses:
+                async for response in responses:
+                    yield response
+        finally:
+            self._queries.pop(query, None)
 
     def fail(self, message: str) -> None:
         """Every call, open or to come, ends with this."""
@@ -131,20 +144,16 @@ class Service(ABC):
     async def _send_answer(self, method: str, may_send_many: bool, context: Any) -> None:
         query = Query(method, await _read(context, getattr(pb, f"{method}Request")))
         try:
-            if method == "Evaluate":
-                waiting = self.why_not_ready() or await self._receive_upload(query, context)
-            else:
-                waiting = self._reserve(size) if (size := self.answer_bytes(query)) else None
-            if waiting:
+            if method == "Evaluate" and (waiting := self.why_not_ready() or await self._receive_upload(query, context)):
                 await context.write(query.response(waiting=waiting).SerializeToString())
             elif may_send_many:
-                async with contextlib.aclosing(self.answer(query)) as responses:
+                async with contextlib.aclosing(self.answer_within_memory(query)) as responses:
                     async for response in responses:
                         await context.write(response.SerializeToString())
             else:
-                await context.write((await last_of(self.answer(query))).SerializeToString())
+                await context.write((await last_of(self.answer_within_memory(query))).SerializeToString())
         finally:
-            self._queries.pop(_this_task(), None)
+            self._queries.pop(query, None)
 
     async def _receive_upload(self, query: Query, context: Any) -> pb.Waiting | None:
         """Fills `query.upload`, or says why the call must be made again."""
@@ -153,15 +162,15 @@ class Service(ABC):
         while True:
             if len(query.upload) > MAX_QUERY_BYTES:
                 raise Refusal(f"The reconstruction is past the limit of {MAX_QUERY_BYTES:,} bytes. Lower batch_size.")
-            if waiting := self._reserve(len(query.upload) + min(len(query.upload), _UPLOAD_COPY_BYTES)):
+            if waiting := self._reserve(query, _upload_bytes(query)):
                 return waiting
             if (part := await context.read()) is grpc.aio.EOF:
                 return None
             query.upload.extend(parse(part, pb.EvaluateRequest).upload)
 
-    def _reserve(self, n_bytes: int) -> pb.Waiting | None:
+    def _reserve(self, query: Query, n_bytes: int) -> pb.Waiting | None:
         """Sets what this query may hold, or says why it must be made again. Refuses one that no wait would help."""
-        self._queries[_this_task()] = 0
+        self._queries[query] = 0
         in_use = self.memory_in_use()
         if n_bytes > (most := self.memory.room(QUERIES, in_use | {QUERIES: 0})):
             raise Refusal(
@@ -171,7 +180,7 @@ class Service(ABC):
         room = min(self.memory.room(QUERIES, in_use), _MOST_QUERIES_BYTES - in_use[QUERIES])
         if n_bytes > room or len(self._queries) > MAX_TRAINERS:
             return pb.Waiting(reason="other queries have taken all of the server's room for them", healthy=True)
-        self._queries[_this_task()] = n_bytes
+        self._queries[query] = n_bytes
         return None
 
     async def _admit(self, context: Any) -> None:
@@ -212,6 +221,10 @@ class _OtherProtocols(grpc.GenericRpcHandler):
 
 async def last_of(responses: Responses) -> Any:
     return [response async for response in responses][-1]
+
+
+def _upload_bytes(query: Query) -> int:
+    return len(query.upload) + min(len(query.upload), _UPLOAD_COPY_BYTES)
 
 
 def _this_task() -> asyncio.Task[Any]:

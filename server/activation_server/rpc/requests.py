@@ -40,7 +40,7 @@ def parse(message: bytes, kind: type[Request]) -> Request:
         raise Refusal(f"The message is not a {kind.__name__}.") from error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Query:
     """A call beside the stream. It needs the models or the data, so it may have to wait."""
 
