@@ -14,7 +14,8 @@ import torch
 from activation_client import Recording, RecordingError, RequestError, Site
 from activation_client.core import recording_format
 from activation_client.core.recording_format import checksum
-from activation_server.commands import verify
+from activation_server.commands import record, verify
+from activation_server.commands.parser import build_parser
 from activation_server.errors import InputError
 from activation_server.recording.replay import ReplayStream
 from tests.recording.support import Counting, contents, edit_manifest, flip_bit, read_plainly, record_stream, run_record
@@ -167,7 +168,7 @@ def test_a_replay_knows_the_sequence_of_every_row_of_both_splits(settings, recor
             replay.trace(unknown)
 
 
-def test_an_unfinished_format_1_recording_is_not_continued_and_can_be_ended(settings, tmp_path):
+def test_an_unfinished_format_1_recording_is_not_continued_and_can_be_ended(settings, tmp_path, caplog):
     folder = shutil.copytree(FIXTURE, tmp_path / "old")
     edit_manifest(folder, lambda m: m.update(complete=False, train=m["train"][:2], rows=20))
     before, absent = contents(folder), settings | {"models": [str(tmp_path / "gone")]}
@@ -175,8 +176,10 @@ def test_an_unfinished_format_1_recording_is_not_continued_and_can_be_ended(sett
     with pytest.raises(InputError, match=r"format 1, which can be replayed but not continued.*--rows 20"):
         run_record(absent, folder)
     assert contents(folder) == before
-    run_record(absent, folder, "--rows", 20)
+    with caplog.at_level("INFO"):
+        record.run(build_parser().parse_args(["record", "--out", str(folder), "--rows", "20"]))
 
+    assert "demo" not in caplog.text
     assert torch.equal(read_rows(ReplayStream(str(folder)))[2], read_plainly(FIXTURE)["activations"][:20])
     assert set(Recording(folder).file(1).source_index.tolist()) == {-1}
     with pytest.raises(InputError, match="format 1, which holds rows and not their sequences"):

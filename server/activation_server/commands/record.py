@@ -21,11 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, max_rows = config_from(arguments), arguments.rows
-    if config.epochs == "forever" and not max_rows:
-        raise InputError("epochs is 'forever', so the recording would never end. Give --rows, or --epochs 1.")
-    options = cluster_options(arguments, config.shards)
-    prepare_for_ray(options, config.shards)
+    max_rows = arguments.rows
     with contextlib.ExitStack() as resources:
         destination = resources.enter_context(contextlib.closing(Destination(arguments.out)))
         found = destination.claim()
@@ -34,6 +30,11 @@ def run(arguments: argparse.Namespace) -> None:
         if found and max_rows == found.rows and not found.complete:
             return _print_result(end_unfinished(destination, found), destination)
         check_format(found, destination.url)  # Before the models are loaded.
+        config = config_from(arguments)
+        if config.epochs == "forever" and not max_rows:
+            raise InputError("epochs is 'forever', so the recording would never end. Give --rows, or --epochs 1.")
+        options = cluster_options(arguments, config.shards)
+        prepare_for_ray(options, config.shards)
         start_shards = partial(start_for_recorder, options, resources)
         recorder = open_recorder(
             config, lambda activity: None, destination, found, arguments.max_file_bytes, start_shards
