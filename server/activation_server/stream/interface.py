@@ -61,8 +61,6 @@ class Overview:
 
 @dataclass(frozen=True)
 class Trace:
-    """A sequence's tokens and text."""
-
     """The sequence that a row came from, as tokens and as text."""
 
     token_ids: list[int]
