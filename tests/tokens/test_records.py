@@ -158,6 +158,21 @@ def test_documents_that_the_template_does_not_write_are_counted(tmp_path, corpus
     assert corpus.counts()["documents_shortened_by_template"] == 1
 
 
+def test_a_template_that_writes_no_tool_calls_stops_a_source_of_them_unless_that_is_allowed(tmp_path, corpus_of, read):
+    silent = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<eos>{% endfor %}"
+    model = save_weightless(tmp_path / "silent", byte_tokenizer(chat_template=silent))
+    chats = [[*talk(f"q{number}"), CALL_F, RESULT] for number in range(100)]
+    path = write_jsonl(tmp_path / "calls.jsonl", [{"messages": each} for each in chats])
+    settings = {"models": [model], "seq_len": 256, "validation_rows": 0}
+
+    with pytest.raises(InputError, match=r"documents_losing_tool_calls.*calls.jsonl.*Set chat_template.*max_skipped"):
+        rows(corpus_of(path, **settings).train)
+
+    allowed = corpus_of({"path": path, "max_skipped": 1.0}, **settings)
+    assert rows(allowed.train) == sorted(reference(each, silent) for each in chats)
+    assert len(rows(read(*({"messages": each} for each in chats)).train)) == 100
+
+
 GOOD, BAD = talk("q", "good"), talk("q", "bad")
 
 

@@ -18,7 +18,7 @@ THINKING = talk("q", '<think>\nso\n</think>\n\n"It is" 42.')
 def labelled(jinja, messages):
     """The runs of characters that are not the template's, and whether it left anything out."""
     template, conversation = ChatTemplate(TOKENIZER, jinja), Conversation(messages)
-    text, roles, is_whole, _ = template.label(conversation, template.render(conversation))
+    text, roles, is_whole, *_ = template.label(conversation, template.render(conversation))
     runs = itertools.groupby(zip(roles, text, strict=True), lambda pair: ROLES[pair[0]])
     return [(role, "".join(each for _, each in run)) for role, run in runs if role != "template"], not is_whole
 

@@ -31,8 +31,9 @@ class Rendering(NamedTuple):
     """uint8, one for each character."""
     is_whole: bool
     """False if the template left out some of a message, a tool call, the tools or the documents."""
+    has_lost_calls: bool
     contents: list[tuple[str, int]]
-    """As in `CharacterRoles`."""
+    """These two are as in `CharacterRoles`."""
 
 
 class ChatTemplate:
@@ -58,10 +59,10 @@ class ChatTemplate:
     def label(self, conversation: Conversation, text: str) -> Rendering:
         """`text` is `render(conversation)`."""
         render = functools.partial(self._apply, conversation)
-        roles, is_whole, contents = self._finder.label(self._fitted(conversation.messages), text, render)
+        found = self._finder.label(self._fitted(conversation.messages), text, render)
         has_tools = all(_tool_name(tool) in text for tool in conversation.tools or [])
         has_documents = "documents" not in (conversation.template_args or {}) or self.knows("documents")
-        return Rendering(text, roles, is_whole and has_tools and has_documents, contents)
+        return Rendering(text, *found._replace(is_whole=found.is_whole and has_tools and has_documents))
 
     def respells(self, messages: list[Message]) -> bool:
         """Whether some tool call's arguments are stored in a form that this template does not write."""

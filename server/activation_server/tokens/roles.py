@@ -41,6 +41,8 @@ class CharacterRoles(NamedTuple):
     """uint8, one for each character."""
     is_whole: bool
     """False if the template left out some of a message."""
+    has_lost_calls: bool
+    """True if the messages have tool calls, and the template wrote none of them."""
     contents: list[tuple[str, int]]
     """Each text of each message, without the whitespace that opens it, and where it begins. Below 0 if nowhere."""
 
@@ -181,7 +183,7 @@ class RoleFinder:
         whole = {span.number for span in spans if span.end - span.start >= len(marker.pieces[span.number].value)}
         starts = {span.number: span.start - len(marker.pieces[span.number].before.lstrip()) for span in spans[::-1]}
         contents = [(content, starts.get(number, -1)) for content, number in marker.contents]
-        return CharacterRoles(roles, len(whole) == len(marker.pieces), contents)
+        return CharacterRoles(roles, len(whole) == len(marker.pieces), marker.calls > 0 and not calls, contents)
 
 
 def token_roles(roles: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ class Sequencer:
         """`index` is the source's place among the config's."""
         self.source, self.index = source, index
         self.first_rejection = ""
-        """A sentence on the first document that was skipped because it could not be read or rendered."""
+        """A sentence on the first document that could not be read or rendered."""
         self.seq_len = config.seq_len
         self.room = config.seq_len - (vocabulary.bos is not None)
         """How many of a document's tokens fit behind BOS."""
@@ -268,7 +268,14 @@ class Sequencer:
         if not self._is_unicode(document, "".join(texts), counts):
             return []
         renderings = [template.label(conversation, text) for template, text in zip(templates, texts, strict=True)]
-        if not all(rendering.is_whole for rendering in renderings):
+        if any(rendering.has_lost_calls for rendering in renderings):
+            self._count_fault(
+                "documents_losing_tool_calls",
+                f"The chat template writes none of the tool calls of the {document.where} so the assistant's turns "
+                "lack them. Set chat_template to a Jinja file that writes them.",
+                counts,
+            )
+        elif not all(rendering.is_whole for rendering in renderings):
             counts["documents_shortened_by_template"] += 1
             self._warn(
                 "shortened",
@@ -287,6 +294,10 @@ class Sequencer:
         return True
 
     def _reject(self, document: Document, cause: str, error: Exception | str, counts: Counter[str]) -> None:
+        self._count_fault(cause, f"The {document.where} was skipped: {error}", counts)
+
+    def _count_fault(self, cause: str, sentence: str, counts: Counter[str]) -> None:
+        """Counts a document towards `max_skipped`."""
         counts[cause] += 1
-        self.first_rejection = self.first_rejection or f"The {document.where} was skipped: {error}"
+        self.first_rejection = self.first_rejection or sentence
         self._warn("rejection", f"{self.first_rejection} Others like it are only counted.")

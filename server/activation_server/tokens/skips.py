@@ -1,4 +1,4 @@
-"""The one rule for documents that give no rows: a stream stops when they are clearly over a source's `max_skipped`."""
+"""The one rule for documents that are lost: a stream stops when they are clearly over a source's `max_skipped`."""
 
 import math
 from collections import Counter
@@ -6,7 +6,13 @@ from collections import Counter
 from activation_server.config import Source
 from activation_server.errors import InputError
 
-CAUSES = ("documents_without_column", "documents_rejected_by_template", "documents_not_unicode", "documents_not_text")
+CAUSES = (
+    "documents_without_column",
+    "documents_rejected_by_template",
+    "documents_not_unicode",
+    "documents_not_text",
+    "documents_losing_tool_calls",  # The rest of these is served.
+)
 
 _DEVIATIONS = 4
 _SPARE_CLUSTERS = 3
@@ -25,7 +31,7 @@ def check_skipped(source: Source, counts: Counter[str], documents: int, cluster:
     if skipped > allowed + chance:
         causes = ", ".join(f"{cause} = {counts[cause]:,}" for cause in CAUSES if counts[cause])
         raise InputError(
-            f"{source.label} has too many documents that give no rows ({causes}): clearly more than max_skipped = "
-            f"{source.max_skipped:g} of them. {example} To leave them out and go on, raise max_skipped in that "
+            f"{source.label} has too many documents that cannot be served whole ({causes}): clearly more than "
+            f"max_skipped = {source.max_skipped:g} of them. {example} To go on all the same, raise max_skipped in that "
             "[[data]] table, up to 1.0."
         )

@@ -12,6 +12,7 @@ REMEDIES = {
     "documents_without_column": "Set column, or give the records one of the usual names.",
     "documents_rejected_by_template": "Set chat_template to a Jinja file that takes these conversations.",
     "documents_shortened_by_template": "Set chat_template to a Jinja file that writes reasoning, tools and every role.",
+    "documents_losing_tool_calls": "Set chat_template to a Jinja file that writes tool calls.",
     "documents_not_unicode": "Mend the program that cut the text within a character.",
     "documents_not_text": "Remove images, sounds and malformed turns from these conversations.",
     "documents_held_out": "Lower validation_rows, or set validation_split.",
