@@ -51,6 +51,8 @@ def _rates(server: Server, rounds: int) -> list[str]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_recording(folder)
         replay = stack.enter_context(running("activation_server", "serve", "--replay", folder, "--port", 0))
+        for _ in range(3):  # Until it reads into memory that it has used before, as it does in a long run.
+            _in_a_process(from_product, replay.address, "shared memory")
         plain = stack.enter_context(running("benchmarks.ready_server", "socket"))
         rates = take_turns(
             {
