@@ -114,12 +114,13 @@ def test_a_model_that_cannot_be_compiled_runs_eagerly_and_says_so(pair, monkeypa
     assert caplog.text.count("runs eagerly, which is slower. Compiling needs a C and C++ compiler") == 1
 
 
-def test_compiled_blocks_with_a_wrong_mask_give_way_to_eager_ones(pair, monkeypatch, caplog):
+@pytest.mark.parametrize("lengths", [(9, 8, 13), (32, 8)], ids=["for most tokens", "for a fifth of them"])
+def test_compiled_blocks_with_a_wrong_mask_give_way_to_eager_ones(lengths, pair, monkeypatch, caplog):
     torch.compiler.reset()
     monkeypatch.setattr(huggingface, "_compile", lambda forward: torch.compile(forward, backend="eager", dynamic=False))
     monkeypatch.setattr(token_batch, "_first_keys", lambda positions, window: (0 * positions).astype("int32"))
 
-    assert_compiled_like_eager(pair[:1], HOOK, [("run_packed", [random_ids(9, 8, 13), random_ids(5)])])
+    assert_compiled_like_eager(pair[:1], HOOK, [("run_packed", [random_ids(*lengths), random_ids(5)])])
 
     assert "runs eagerly, which is slower. The cause: its compiled blocks give values that are" in caplog.text
 

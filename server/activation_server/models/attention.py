@@ -14,7 +14,8 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from activation_server.models.token_batch import TokenBatch
 
 _QUERY_BLOCK = 128
-_LEAST_FLEX_WIDTH = 16
+# A GPU's kernel needs heads of 16. With AVX2, torch 2.13's kernel overwrites other scores when they are under 24.
+_LEAST_FLEX_WIDTH = 32
 # Flex attention's own tiles need up to 150 KB of shared memory for heads of up to 256. Many GPUs have 101 KB.
 _LARGE_TILE_BYTES = 160_000
 _WIDEST_USUAL_HEAD = 256

@@ -80,10 +80,10 @@ def check_sums(label: str, model: Any, sums: Collection[tuple[Target, ...]], is_
             )
 
 
-def difference(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """At the worst site, the median token's relative error, because rounding may send a few to other experts."""
+def difference(found: list[torch.Tensor], expected: list[torch.Tensor], quantile: float = 0.5) -> float:
+    """At the worst site, that quantile of the tokens' relative errors. Rounding may send a few to other experts."""
     errors = map(token_errors, found, expected)
-    return max((float(each.median()) for each in errors if len(each)), default=0.0)
+    return max((float(each.quantile(quantile, interpolation="lower")) for each in errors if len(each)), default=0.0)
 
 
 def token_errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -222,7 +222,9 @@ class CutModel:
         alone = TokenBatch(batch.ids[row : row + 1], [batch.lengths[row]], batch.is_packed, batch.upload)
         with self.uncompiled():
             expected = [site[0, :tokens] for site in self._read(hooks, alone)]
-        if (error := difference([site[row, :tokens] for site in found], expected)) > _COMPILED_TOLERANCE:
+        # A wrong mask or kernel may spoil only some tokens. So may rounding, but only through a choice of experts.
+        quantile = 0.5 if any(map(_has_experts, self._blocks)) else 0.9
+        if (error := difference([site[row, :tokens] for site in found], expected, quantile)) > _COMPILED_TOLERANCE:
             raise ArithmeticError(f"its compiled blocks give values that are {error:.0%} off")
 
     def _until_head(self, hook: str, batch: TokenBatch, change: Change | None) -> torch.Tensor:
@@ -263,6 +265,10 @@ class CutModel:
 
 def _has_attention(module: Any) -> bool:
     return any("Attention" in type(each).__name__ for each in module.modules())
+
+
+def _has_experts(block: Any) -> bool:
+    return any("expert" in name for name, _ in block.named_modules())
 
 
 def _is_recurrent(block: Any, model: Any) -> bool:
