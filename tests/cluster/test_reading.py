@@ -1,6 +1,7 @@
 """Trainers that read from several shards, each a real process."""
 
 import json
+import signal
 import time
 
 import grpc
@@ -116,6 +117,16 @@ def test_shards_that_come_back_elsewhere_leave_no_gap_or_repeat(sharded, connect
         service.replace(shard)
 
     assert numbers(found + batches(client, 12)) == in_order(*LONG)[: 60 * 77]
+
+
+def test_a_wait_names_the_silent_shard_and_not_the_last_that_spoke(sharded, connect):
+    service = sharded(LONG)
+    for shard in service.shards:
+        shard.ready()
+    service.shards[2].signal(signal.SIGSTOP)
+
+    with pytest.raises(StreamTimeoutError, match=f"shard 2 at {service.shards[2].address}"):
+        connect(service.address, timeout=3).next()
 
 
 def test_a_wait_names_the_shard_and_loses_nothing(sharded, connect):

@@ -16,6 +16,7 @@ from activation_client.stream.endpoint import Endpoint, log
 from activation_client.v1 import activations_pb2 as pb
 
 _MOST_FAILED_SOCKETS = 2
+_SILENT = "the server has gone silent"
 
 
 class Disconnected(Exception):
@@ -27,6 +28,8 @@ class Progress:
     """How a prefetcher is getting on, across all its calls. The trainer's thread looks at it while it waits."""
 
     reason: str = "connecting"
+    failure: str = ""
+    """Why the last call ended, until another has begun to stream."""
     silent_seconds: float = 0.0
     advances: int = 0
     failed_sockets: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -41,7 +44,7 @@ class Call:
         self._endpoint, self._progress, self._label = endpoint, progress, label
         self._carrier: carriers.Carrier = carriers.Chunks(self._next)
         self._direct: carriers.Direct | None = None
-        self._is_cancelled = False
+        self._is_cancelled = self._has_answered = False
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.send(subscribe=subscribe)
         self._channel = endpoint.open_channel()
@@ -53,13 +56,19 @@ class Call:
 
     def receive(self, *kinds: str) -> Any:
         """The content of the next message that is not `Waiting`, which must be of one of `kinds`."""
+        if self._has_answered:
+            self._progress.reason = self._label + _SILENT
+        else:  # A retry goes past the front and the healthy shards, which are not to blame.
+            self._progress.reason = self._progress.failure or self._label + "connecting"
         while True:
             response = pb.StreamResponse.FromString(self._next())
             if (kind := response.WhichOneof("kind")) == "waiting":
                 self._progress.reason = self._label + response.waiting.reason
                 self._progress.advances += response.waiting.healthy
             elif kind in kinds:
-                self._progress.reason = self._label + "the server has gone silent"
+                if self._has_answered:  # Its payload may still be to come.
+                    self._progress.reason = self._label + _SILENT
+                self._has_answered = True
                 return getattr(response, kind)
             elif kind is not None:
                 raise self.broke(f"sent a {kind} out of turn")

@@ -107,7 +107,7 @@ class Prefetcher:
                 try:
                     self._fetch(self._connect())
                 except Disconnected as error:
-                    self.progress.reason = str(error)
+                    self.progress.reason = self.progress.failure = str(error)
                 finally:
                     self._disconnect()
                 self._stopped.wait(RETRY_SECONDS)
@@ -121,6 +121,7 @@ class Prefetcher:
 
     def _fetch(self, connection: Connection) -> None:
         subscribe, info = self._subscribe, connection.started.info
+        self.progress.failure = ""
         if not subscribe.HasField("expected"):
             subscribe.expected.CopyFrom(info.identity)
         # The batch size is pinned, because a restarted server may have another default.
