@@ -130,12 +130,14 @@ class Trainer:
             order.unlink()
 
     def _use_the_proxy(self):
+        """It never falls back to gRPC, which would leave the later faults no socket to hit."""
         attach = carriers.attach_direct
 
         def attach_through_the_proxy(offer, host):
             offer.port = self.proxy_port or offer.port
-            return attach(offer, host)
+            if not (direct := attach(offer, host)):
+                raise call.Disconnected("a fault hit the direct socket while it connected")
+            return direct
 
         carriers.attach_direct, carriers.STALL_SECONDS = attach_through_the_proxy, 2 * STALL_TIMEOUT
-        # Or two faults in a row, or a pause while it connects, would leave it on gRPC with no socket to hit.
-        call._MOST_FAILED_SOCKETS, carriers.CONNECT_SECONDS = math.inf, 60
+        call._MOST_FAILED_SOCKETS = math.inf
