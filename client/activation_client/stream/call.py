@@ -44,7 +44,7 @@ class Call:
         self._endpoint, self._progress, self._label = endpoint, progress, label
         self._carrier: carriers.Carrier = carriers.Chunks(self._next)
         self._direct: carriers.Direct | None = None
-        self._is_cancelled = self._has_answered = False
+        self._is_cancelled = self._has_started = False
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.send(subscribe=subscribe)
         self._channel = endpoint.open_channel()
@@ -56,7 +56,7 @@ class Call:
 
     def receive(self, *kinds: str) -> Any:
         """The content of the next message that is not `Waiting`, which must be of one of `kinds`."""
-        if self._has_answered:
+        if self._has_started:
             self._progress.reason = self._label + _SILENT
         else:  # A retry goes past the front and the healthy shards, which are not to blame.
             self._progress.reason = self._progress.failure or self._label + "connecting"
@@ -66,9 +66,7 @@ class Call:
                 self._progress.reason = self._label + response.waiting.reason
                 self._progress.advances += response.waiting.healthy
             elif kind in kinds:
-                if self._has_answered:  # Its payload may still be to come.
-                    self._progress.reason = self._label + _SILENT
-                self._has_answered = True
+                self._has_started = True
                 return getattr(response, kind)
             elif kind is not None:
                 raise self.broke(f"sent a {kind} out of turn")
@@ -84,6 +82,7 @@ class Call:
     def read_payload(self, header: pb.BatchHeader, targets: list[np.ndarray]) -> None:
         """Fills flat uint8 arrays, one after another."""
         progress = self._progress
+        progress.reason = self._label + _SILENT
         try:
             for _ in self._carrier.read(header, targets):
                 progress.advances, progress.silent_seconds = progress.advances + 1, 0.0
